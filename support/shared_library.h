@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace kernelgen {
+
+// A library opened at run time. It is never closed, since its threads and exit handlers may outlive any owner.
+class SharedLibrary {
+ public:
+  // A candidate is a path, or a bare name for the loader to search for. If none opens, fails as unavailable with
+  // `what` was wanted, why each candidate failed, and the `advice`.
+  static SharedLibrary open_first(std::span<const std::string> candidates, std::string_view what,
+                                  std::string_view advice);
+
+  // Null if the library lacks it.
+  void* symbol(const char* name) const;
+
+  // Where the loader found it.
+  const std::string& path() const { return path_; }
+
+ private:
+  explicit SharedLibrary(void* handle);
+
+  void* handle_;
+  std::string path_;
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,31 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Tests spend their time in NVRTC and the simulator, so optimising their own code would only slow the build.
+add_compile_options(-O0)
+
+# Builds only what the tests labelled `host` need.
+add_custom_target(host_tests)
+
+# kernelgen_test(NAME SOURCES ... USES ... [LABEL host|kernels]) makes the program NAME_tests.
+# `host` tests, the default, also run under the sanitizers.
+function(kernelgen_test name)
+  cmake_parse_arguments(ARG "" "LABEL" "SOURCES;USES" ${ARGN})
+  if(NOT ARG_LABEL)
+    set(ARG_LABEL host)
+  endif()
+  add_executable(${name}_tests ${ARG_SOURCES})
+  target_link_libraries(${name}_tests PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS ${ARG_LABEL})
+  if(ARG_LABEL STREQUAL host)
+    add_dependencies(host_tests ${name}_tests)
+  endif()
+endfunction()
+
+add_subdirectory(support)
+add_subdirectory(specs)
+add_subdirectory(codegen)
+add_subdirectory(compiler)
+add_subdirectory(kernels)
+add_subdirectory(runtime)
+add_subdirectory(tools)
