@@ -1,0 +1,7 @@
+kernelgen_library(specs
+  SOURCES
+    attention.cpp cache_format.cpp call_shape.cpp json_text.cpp kda.cpp kv_ops.cpp
+    metadata.cpp shape_check.cpp signature.cpp spec.cpp spec_fields.cpp
+    suggestion.cpp
+  USES kernelgen_support nlohmann_json::nlohmann_json
+  PRIVATE_USES kernelgen_llvm)

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "specs/cache_format.h"
+#include "specs/metadata.h"
+
+namespace kernelgen {
+
+// Writes new keys and values into a paged cache, rotating and quantising them on the way.
+struct KvAppendSpec : CacheFormat {
+  static constexpr std::string_view kOp = "kv_append";
+
+  struct Rope {
+    bool interleaved;  // pairs are neighbours, not half of `dim` apart
+    int dim;
+    int num_heads;  // of q
+  };
+
+  std::optional<Rope> rope;
+
+  static KvAppendSpec read(SpecFields& fields);
+  Signature signature() const;
+  void check_metadata(const HostMetadata& metadata) const;
+};
+
+// Reads keys and values back from a paged cache.
+struct KvGatherSpec : CacheFormat {
+  static constexpr std::string_view kOp = "kv_gather";
+
+  static KvGatherSpec read(SpecFields& fields);
+  Signature signature() const;
+  static void check_metadata(const HostMetadata& metadata);
+};
+
+// Copies whole pages, whatever they hold.
+struct KvCopyPagesSpec {
+  static constexpr std::string_view kOp = "kv_copy_pages";
+
+  int page_bytes;
+
+  static KvCopyPagesSpec read(SpecFields& fields);
+  Signature signature() const;
+  static void check_metadata(const HostMetadata& metadata);
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,41 @@
+#include "specs/signature.h"
+
+#include "specs/suggestion.h"
+#include "support/error.h"
+
+namespace kernelgen {
+
+std::string Extent::text() const {
+  if (fixed_size) return std::to_string(*fixed_size);
+  return surplus == 0 ? std::string(label) : formatted("{} + {}", label, surplus);
+}
+
+std::string TensorSignature::extents_text() const {
+  std::vector<std::string> texts;
+  texts.reserve(extents.size());
+  for (const Extent& extent : extents) texts.push_back(extent.text());
+  return formatted("[{}]", joined(texts));
+}
+
+int find_tensor(const Signature& signature, std::string_view name) {
+  for (std::size_t index = 0; index < signature.size(); ++index) {
+    if (signature[index].name == name) return static_cast<int>(index);
+  }
+  return -1;
+}
+
+void refuse_unknown_tensor(const Signature& signature, std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const TensorSignature& tensor : signature) names.push_back(tensor.name);
+  const std::optional<std::string_view> meant = closest_name(name, names);
+  refuse("unknown tensor \"{}\"; {}this spec takes {}", name, meant ? formatted("did you mean \"{}\"? ", *meant) : "",
+         joined(names));
+}
+
+int CallView::index_of(std::string_view name) const {
+  const int index = find_tensor(signature_, name);
+  if (index < 0) fail(ErrorKind::kInternal, "the signature has no tensor \"{}\"", name);
+  return index;
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,47 @@
+#include "specs/spec.h"
+
+#include <array>
+#include <type_traits>
+
+#include "specs/spec_fields.h"
+#include "support/error.h"
+#include "support/files.h"
+
+namespace kernelgen {
+namespace {
+
+constexpr int kSpecFormat = 1;
+
+template <class... Operators>
+OperatorSpec read_operator(SpecFields& fields, std::type_identity<std::variant<Operators...>> /*alternatives*/) {
+  constexpr std::array kReaders = {+[](SpecFields& from) -> OperatorSpec { return Operators::read(from); }...};
+  return kReaders[fields.choice("op", {Operators::kOp...}, std::nullopt)](fields);
+}
+
+}  // namespace
+
+void Spec::check_metadata(const HostMetadata& metadata) const {
+  std::visit([&](const auto& fields) { fields.check_metadata(metadata); }, op);
+}
+
+Spec parse_spec(std::string_view json_bytes, std::string_view origin) {
+  SpecFields fields(json_bytes, origin);
+  fields.integer("format", {kSpecFormat, kSpecFormat}, kSpecFormat);
+  fields.remark("description");
+  fields.remark("$schema");
+  const OperatorSpec op = read_operator(fields, std::type_identity<OperatorSpec>());
+  return {op, fields.remark("name"), fields.canonical(),
+          std::visit([](const auto& chosen) { return chosen.signature(); }, op)};
+}
+
+Spec read_spec(const std::filesystem::path& file) {
+  std::string bytes;
+  try {
+    bytes = read_file(file);
+  } catch (const Error& error) {
+    refuse("{}", error.what());
+  }
+  return parse_spec(bytes, file.string());
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "specs/attention.h"
+#include "specs/kda.h"
+#include "specs/kv_ops.h"
+
+namespace kernelgen {
+
+// Each alternative has the members kOp, read, signature and check_metadata.
+using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec>;
+
+struct Spec {
+  OperatorSpec op;
+  std::string name;       // its "name" field, if any; for display only
+  std::string canonical;  // JSON with sorted fields and the defaults filled in: equal specs have equal text
+  Signature signature;
+
+  // Refuses the first wrong offset, length or index, by tensor and position.
+  void check_metadata(const HostMetadata& metadata) const;
+};
+
+// `origin` starts every error message.
+Spec parse_spec(std::string_view json_bytes, std::string_view origin = "spec");
+Spec read_spec(const std::filesystem::path& file);
+
+}  // namespace kernelgen

@@ -1,0 +1,253 @@
+#include "specs/spec.h"
+
+#include <fstream>
+#include <random>
+#include <set>
+
+#include "tests/support/helpers.h"
+
+namespace kernelgen {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+constexpr std::string_view kPlain = R"({"op": "attention", "num_heads": 8, "head_dim": 64})";
+
+// The plain spec with more fields.
+std::string plain_with(std::string_view fields) {
+  return formatted("{}, {}}}", kPlain.substr(0, kPlain.size() - 1), fields);
+}
+
+std::string canonical(std::string_view text) { return parse_spec(text).canonical; }
+
+std::string refusal(std::string_view text) {
+  return error_message(ErrorKind::kBadInput, [&] { parse_spec(text, "my.json"); });
+}
+
+std::string as_utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+std::vector<std::string> lines_of(std::string_view name) {
+  std::ifstream file(std::filesystem::path(KERNELGEN_SOURCE_DIR) / "tests/specs" / name);
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(file, line);) lines.push_back(line);
+  EXPECT_FALSE(lines.empty()) << name;
+  return lines;
+}
+
+TEST(Spec, FillsInTheDefaults) {
+  EXPECT_EQ(canonical(kPlain),
+            R"({"causal": true, "dtype": "bf16", "format": 1, "head_dim": 64, "kv_dtype": "bf16", "num_heads": 8, )"
+            R"("num_kv_heads": 8, "op": "attention", "page_table": "dense", "scale": 0.125, "v_head_dim": 64})");
+}
+
+TEST(Spec, ReadsEveryField) {
+  const Spec spec = parse_spec(plain_with(R"("name": "mine", "dtype": "fp16", "num_kv_heads": 2, "v_head_dim": 32,
+                                             "scale": -0.5, "causal": false, "page_size": 3)"));
+  EXPECT_EQ(spec.name, "mine");
+  const auto& op = std::get<AttentionSpec>(spec.op);
+  EXPECT_THAT(static_cast<const CacheFormat&>(op), testing::FieldsAre(DType::kFp16, DType::kFp16, 2, 64, 32, 3));
+  EXPECT_THAT(std::tie(op.num_heads, op.scale, op.causal), testing::FieldsAre(8, -0.5F, false));
+}
+
+TEST(Spec, EqualSpecsAreOne) {
+  EXPECT_EQ(canonical(R"({"head_dim": 6.4e1, "num_heads": 8.0, "op": "attention"})"), canonical(kPlain));
+  for (const char* fields : {
+           R"("dtype": "bf16", "num_kv_heads": 8, "v_head_dim": 64, "scale": 0.125, "causal": true, "format": 1.0)",
+           R"("dtype": null, "num_kv_heads": null, "scale": null, "causal": null, "page_size": null, "name": null)",
+           R"("page_table": "dense", "kv_dtype": "bf16", "sliding_window": null, "alibi": false, "inputs": {})",
+           R"("name": "mine", "description": "anything", "$schema": "spec.schema.json")",
+           R"("dtype": "torch.bfloat16", "kv_dtype": "BF16")",
+           R"("scale": 0.12500000001)",
+       }) {
+    EXPECT_EQ(canonical(plain_with(fields)), canonical(kPlain)) << fields;
+  }
+  EXPECT_EQ(canonical(plain_with(R"("scale": 1)")), canonical(plain_with(R"("scale": 1.0)")));
+  EXPECT_EQ(canonical(plain_with(R"("scale": 0)")), canonical(plain_with(R"("scale": -0.0)")));
+}
+
+TEST(Spec, EachFieldChangesTheCanonicalForm) {
+  std::set<std::string> seen = {canonical(kPlain)};
+  for (const std::string& text : {
+           std::string(R"({"op": "attention", "num_heads": 16, "num_kv_heads": 8, "head_dim": 64})"),
+           std::string(R"({"op": "attention", "num_heads": 8, "head_dim": 32, "v_head_dim": 64, "scale": 0.125})"),
+           plain_with(R"("dtype": "fp16")"),
+           plain_with(R"("num_kv_heads": 4)"),
+           plain_with(R"("v_head_dim": 32)"),
+           plain_with(R"("scale": 0.12500002)"),
+           plain_with(R"("scale": -0.125)"),
+           plain_with(R"("causal": false)"),
+           plain_with(R"("page_size": 1)"),
+           plain_with(R"("page_size": 16)"),
+       }) {
+    EXPECT_TRUE(seen.insert(canonical(text)).second) << text;
+  }
+}
+
+TEST(Spec, SuggestsTheFieldThatWasMeant) {
+  EXPECT_EQ(refusal(R"({"op": "attention", "num_head": 8, "head_dim": 64})"),
+            R"(my.json: unknown field "num_head"; did you mean "num_heads"?)");
+  EXPECT_THAT(refusal(plain_with(R"("pageSize": 16)")), HasSubstr(R"(did you mean "page_size"?)"));
+  EXPECT_THAT(refusal(plain_with(R"("num_key_value_heads": 2)")), HasSubstr(R"(did you mean "num_kv_heads"?)"));
+  EXPECT_EQ(refusal(R"({"Op": "attention", "num_heads": 8})"), R"(my.json: unknown field "Op"; did you mean "op"?)");
+  EXPECT_THAT(refusal(plain_with(R"("zzzzzzzzzzzz": 1)")), HasSubstr("the fields are num_heads, num_kv_heads"));
+}
+
+TEST(Spec, NamesTheActualAndTheExpectedValue) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("num_kv_heads": "2")", R"("num_kv_heads" is "2", but must be an integer from 1 to 32768)"},
+      {R"("num_kv_heads": 2.5)", R"("num_kv_heads" is 2.5, but must be an integer from 1 to 32768)"},
+      {R"("num_kv_heads": 3)", R"("num_heads" is 8, but must be a multiple of "num_kv_heads", which is 3)"},
+      {R"("v_head_dim": 100)", R"("v_head_dim" is 100, but must be a multiple of 8 from 8 to 512)"},
+      {R"("page_size": 4294967312)", R"("page_size" is 4294967312, but must be an integer from 1 to 1073741824)"},
+      {R"("scale": 1e39)", R"("scale" is 1e+39, but must be a number that is finite in fp32)"},
+      {R"("causal": 1)", R"("causal" is 1, but must be true or false)"},
+      {R"("dtype": "fp32")", R"("dtype" is "fp32", but must be one of "bf16", "fp16")"},
+      {R"("kv_dtype": "fp16")", R"("kv_dtype" is "fp16", but must be one of "bf16", "fp8_e4m3")"},
+      {R"("format": 2)", R"("format" is 2, but must be 1)"},
+      {R"("name": 7)", R"("name" is 7, but must be a string)"},
+      {R"("softcap": 50)", R"("softcap" is 50, but this release has no kernels for that field)"},
+  };
+  for (const auto& [fields, message] : cases) EXPECT_EQ(refusal(plain_with(fields)), formatted("my.json: {}", message));
+}
+
+TEST(Spec, NamesWhatIsMissing) {
+  EXPECT_THAT(refusal("{}"), AllOf(HasSubstr(R"(the required field "op" is missing)"), HasSubstr("attention")));
+  EXPECT_THAT(refusal(R"({"op": "attention", "num_heads": 8})"), HasSubstr(R"(field "head_dim" is missing)"));
+  EXPECT_EQ(refusal("[1]"), "my.json: a spec must be a JSON object, but this is [1]");
+}
+
+TEST(Spec, AFileThatCannotBeReadIsBadInput) {
+  const TemporaryFolder folder;
+  for (const std::filesystem::path& path : {folder / "absent.json", folder.path()}) {
+    EXPECT_THAT(error_message(ErrorKind::kBadInput, [&] { read_spec(path); }), HasSubstr(path.string()));
+  }
+}
+
+TEST(Spec, EveryModelLoads) {
+  int count = 0;
+  for (const auto& file : std::filesystem::directory_iterator(KERNELGEN_SOURCE_DIR "/specs/models")) {
+    const Spec spec = read_spec(file.path());
+    EXPECT_NE(spec.name, "") << file;
+    EXPECT_EQ(canonical(spec.canonical), spec.canonical) << file;
+    ++count;
+  }
+  EXPECT_GT(count, 0);
+}
+
+// schema_test.py holds the JSON Schema to the same two lists.
+TEST(Spec, TakesTheGoodSpecsAndRefusesTheBad) {
+  for (const std::string& line : lines_of("good_specs.jsonl")) EXPECT_NO_THROW(parse_spec(line)) << line;
+  for (const std::string& line : lines_of("bad_specs.jsonl"))
+    EXPECT_THAT(refusal(line), StartsWith("my.json: ")) << line;
+}
+
+TEST(SpecText, BrokenJsonGivesFileLineAndColumn) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"", "my.json:1:1: "},
+      {"{\n  \"op\" = 1}", "my.json:2:8: "},
+      {"{\r\n  \"op\" = 1}", "my.json:2:8: "},
+      {"\xEF\xBB\xBF{'op': 1}", "my.json:1:2: "},
+      {"/* two\nlines */ {\"op\": ?}", "my.json:2:17: "},
+      {"{\"\xC3\xA9\xC3\xA9\": ?}", "my.json:1:8: "},
+      {"/* \xC3\xA9\xC3\xA9 */ ?", "my.json:1:10: "},
+      {"{\"op\": 1", "my.json:1:9: "},
+      {"{,}", "my.json:1:2: "},
+      {"{\"op\": 1,,}", "my.json:1:10: "},
+      {"{} ]", "my.json:1:4: "},
+      {"{\n\"scale\": 1e999}", "my.json:2:"},
+      {"{} /* open", "my.json:1:4: this comment is never closed"},
+      {std::string("{} \0 junk", 9), "my.json:1:4: a zero byte"},
+  };
+  for (const auto& [text, start] : cases) EXPECT_THAT(refusal(text), StartsWith(start)) << text;
+}
+
+TEST(SpecText, TakesWhatEditorsSave) {
+  for (const std::string& text : {
+           "\xEF\xBB\xBF" + std::string(kPlain),
+           std::string("{\r\n\t\"op\": \"attention\",\r\n\t\"num_heads\": 8,\r\n\t\"head_dim\": 64\r\n}\r\n"),
+           "// a \"quote\r\n" + plain_with("/* \"causal\": false, */ \"scale\" /* : */ : null // }\n") + "// end",
+           plain_with(R"("causal": true, /* last */ )"),
+       }) {
+    EXPECT_EQ(canonical(text), canonical(kPlain)) << text;
+  }
+}
+
+TEST(SpecText, LeavesStringsAlone) {
+  EXPECT_EQ(parse_spec(plain_with(R"("name": "a//b /* \" ,} \\")")).name, R"(a//b /* " ,} \)");
+}
+
+TEST(SpecText, TakesUtf16) {
+  const std::u16string text =
+      u"{\"op\": \"attention\", \"num_heads\": 8, \"head_dim\": 64, \"name\": \"\u00E9\U0001F600\"}";
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(parse_spec(as_utf16(text, big_endian)).name, "\xC3\xA9\xF0\x9F\x98\x80");
+    EXPECT_EQ(parse_spec(as_utf16(u"\uFEFF" + text, big_endian)).canonical, canonical(kPlain));
+    EXPECT_EQ(refusal(as_utf16(text, big_endian) + " "), "my.json: is not valid UTF-16 text");
+  }
+}
+
+TEST(SpecText, RefusesADuplicateKey) {
+  EXPECT_EQ(refusal("{\"op\": 1,\n \"op\": 1}"), R"(my.json:2:2: duplicate key "op")");
+  EXPECT_THAT(refusal(plain_with(R"("\u006fp": "attention")")), HasSubstr("duplicate key"));
+  EXPECT_THAT(refusal(plain_with(R"("name": {"op": 1})")), HasSubstr("must be a string"));
+}
+
+TEST(SpecText, RefusesAbsurdDepthAndSize) {
+  EXPECT_EQ(refusal(std::string(1 << 20, '[')), "my.json:1:65: nested more than 64 levels deep");
+  EXPECT_THAT(refusal(std::string(17 << 20, ' ')), HasSubstr("the limit is 16 MiB"));
+}
+
+TEST(SpecText, KeepsMessagesShort) {
+  const std::string endless(100'000, 'x');
+  for (const std::string& text : {plain_with('"' + endless + "\": 1"), plain_with("\"dtype\": \"" + endless + '"'),
+                                  "{\"" + endless, formatted(R"({{"{0}": 1, "{0}": 2}})", endless)}) {
+    EXPECT_LT(refusal(text).size(), 500);
+  }
+}
+
+std::string mutated(std::string text, std::mt19937& random) {
+  constexpr std::string_view kSyntax = "{}[]\",:/*\\\n -.e0189";
+  for (auto edits = 1 + random() % 3; edits > 0 && !text.empty(); --edits) {
+    const std::size_t at = random() % text.size();
+    const auto kind = random() % 5;
+    if (kind == 0) text[at] = static_cast<char>(random());
+    if (kind == 1) text.insert(at, 1, kSyntax[random() % kSyntax.size()]);
+    if (kind == 2) text.erase(at, 1 + random() % 4);
+    if (kind == 3) text.insert(at, text.substr(random() % text.size(), 20));
+    if (kind == 4) text.resize(at);
+  }
+  return text;
+}
+
+TEST(SpecText, AMutatedSpecLoadsOrIsRefused) {
+  const std::string seeds[] = {plain_with(R"("scale": 1.5e-1, /* c */ "name": "a\"b", "inputs": {}, )") + " // end",
+                               as_utf16(u"\uFEFF{\"op\": \"attention\", \"name\": \"\U0001F600\"}", false)};
+  std::mt19937 random(1);
+  int loaded = 0;
+  for (int round = 0; round < 6000; ++round) {
+    const std::string text = mutated(seeds[round % 4 == 0 ? 1 : 0], random);
+    std::string form;
+    try {
+      form = parse_spec(text, "my.json").canonical;
+    } catch (const Error& error) {
+      ASSERT_EQ(error.kind(), ErrorKind::kBadInput) << text;
+      ASSERT_THAT(error.what(), StartsWith("my.json:")) << text;
+      continue;
+    }
+    ASSERT_EQ(canonical(form), form) << text;
+    ++loaded;
+  }
+  EXPECT_GT(loaded, 50);
+}
+
+}  // namespace
+}  // namespace kernelgen
