@@ -1,0 +1,6 @@
+kernelgen_library(codegen
+  SOURCES
+    attention/kernels.cpp attention/plan.cpp attention/tiling.cpp kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
+    kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp operators.cpp
+  USES kernelgen_specs
+  PRIVATE_USES kernelgen_templates)

@@ -1,0 +1,94 @@
+#include "codegen/attention/tiling.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+
+#include "support/error.h"
+
+namespace kernelgen {
+namespace {
+
+using kg::attention::Tiling;
+
+struct WarpLayout {
+  int row_warps;
+  int warp_rows;
+  int key_warps;
+  int warp_keys;
+};
+
+// Each list is in order of preference. A warp of 32 rows uses every K and V fragment twice, which is what keeps shared
+// memory from starving the tensor cores. Two blocks of four warps beat one of eight: one multiplies while the other
+// does its softmax.
+constexpr std::array kPrefillLayouts = {WarpLayout{4, 32, 1, 96}, WarpLayout{4, 32, 1, 64}, WarpLayout{4, 32, 1, 48},
+                                        WarpLayout{4, 32, 1, 32}, WarpLayout{4, 16, 1, 64}, WarpLayout{8, 16, 1, 64},
+                                        WarpLayout{4, 16, 1, 32}, WarpLayout{8, 16, 1, 32}, WarpLayout{2, 16, 1, 32},
+                                        WarpLayout{2, 16, 1, 16}};
+constexpr std::array kDecodeLayouts = {WarpLayout{1, 16, 4, 16}, WarpLayout{1, 16, 2, 16}, WarpLayout{1, 16, 1, 16}};
+constexpr std::array kExtendLayouts = {WarpLayout{4, 16, 1, 64}, WarpLayout{4, 16, 1, 32}, WarpLayout{2, 16, 1, 32},
+                                       WarpLayout{2, 16, 1, 16}};
+
+// At 255 registers a thread, eight warps fill an SM's register file.
+constexpr int kWarpsPerSm = 8;
+// The rest of a thread's registers hold operands, addresses and softmax statistics. With 192, as for 64 keys at head
+// size 128, ptxas spills a few registers in about every other kernel.
+constexpr int kMostAccumulatorRegisters = 176;
+constexpr int kWidestWarpValue = 256;
+// Decode waits on DRAM, and this much in flight from each block covers its latency.
+constexpr int kRingBytesWanted = 64 << 10;
+
+bool is_feasible(const Tiling& tiling, const Target& target) {
+  const int accumulators = tiling.warp_rows * (tiling.warp_keys + tiling.warp_value_columns()) / kg::kWarpSize;
+  const int rows_per_copy = tiling.warps() * kg::kRowsPerCopy;
+  return accumulators <= kMostAccumulatorRegisters && tiling.warps() >= 2 && tiling.warps() <= kWarpsPerSm &&
+         tiling.rows() % rows_per_copy == 0 && tiling.keys() % rows_per_copy == 0 &&
+         tiling.shared_bytes() <= target.max_shared_bytes;
+}
+
+int resident_blocks(const Tiling& tiling, const Target& target) {
+  return std::min(kWarpsPerSm / tiling.warps(),
+                  target.shared_bytes_per_sm / (tiling.shared_bytes() + kReservedSharedBytes));
+}
+
+// The first layout among those that keep the most warps resident.
+AttentionTiling best_layout(std::span<const WarpLayout> layouts, const AttentionSpec& spec, const Target& target) {
+  const int value_warps = kg::ceil_div(spec.v_head_dim, kWidestWarpValue);
+  std::optional<AttentionTiling> best;
+  int best_warps = 0;
+  for (const auto [row_warps, warp_rows, key_warps, warp_keys] : layouts) {
+    const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,    key_warps,
+                        warp_keys,     value_warps,     1,         spec.is_fp8()};
+    if (!is_feasible(tiling, target)) continue;
+    const int blocks = resident_blocks(tiling, target);
+    if (blocks * tiling.warps() <= best_warps) continue;
+    // Tiles of 16 keys spend too much of their time at barriers to be worth more warps.
+    if (best && tiling.keys() == 16) break;
+    best = {tiling, blocks};
+    best_warps = blocks * tiling.warps();
+    if (best_warps == kWarpsPerSm) break;
+  }
+  if (!best) fail(ErrorKind::kInternal, "no tiling fits head sizes {} and {}", spec.head_dim, spec.v_head_dim);
+  return *best;
+}
+
+// Adds stages while they cost no resident block.
+AttentionTiling deepened(AttentionTiling chosen, const Target& target) {
+  while (chosen.tiling.ring_bytes() < kRingBytesWanted) {
+    Tiling deeper = chosen.tiling;
+    ++deeper.stages;
+    if (resident_blocks(deeper, target) < chosen.blocks_per_sm) break;
+    chosen.tiling = deeper;
+  }
+  return chosen;
+}
+
+}  // namespace
+
+AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target) {
+  return {best_layout(kPrefillLayouts, spec, target), deepened(best_layout(kDecodeLayouts, spec, target), target),
+          deepened(best_layout(kExtendLayouts, spec, target), target)};
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "codegen/kernel_set.h"
+
+namespace kernelgen {
+
+// Writes a kernel's source: a struct of named constants, and an entry point that instantiates a template with it.
+class KernelStub {
+ public:
+  struct Entry {
+    std::string_view family;  // the folder under templates/, and the namespace under kg::
+    std::string_view body;    // the template's file stem, and its function
+    std::string_view name;    // of the kernel
+    int threads;
+    int blocks_per_sm;  // bounds the registers
+    int shared_bytes;
+  };
+
+  void element_type(std::string_view name, DType dtype);
+  void constant(std::string_view name, int value);
+  void constant(std::string_view name, bool value);
+  void constant(std::string_view name, float value);
+  void constant(std::string_view type, std::string_view name, std::string_view initialiser);
+
+  GeneratedKernel finish(const Entry& entry) const;
+
+ private:
+  std::string members_;
+};
+
+}  // namespace kernelgen

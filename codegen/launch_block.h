@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "specs/signature.h"
+#include "support/bytes.h"
+#include "support/target.h"
+
+namespace kernelgen {
+
+// Part of the key of stored launch blocks. Raise it whenever a planner or the layout of a block changes.
+inline constexpr int kPlannerVersion = 1;
+
+inline constexpr std::size_t kMaxArgumentBytes = 1024;
+inline constexpr std::size_t kWorkspaceAlignment = 256;
+
+// What a plan may know of the GPU.
+struct Machine {
+  const Target& target;
+  int sm_count;
+};
+
+// At launch, an address is added to the 64 bits at this place in the argument.
+struct AddressSlot {
+  static constexpr std::uint16_t kWorkspace = kMaxTensors;
+
+  std::uint16_t offset;
+  std::uint16_t source;  // a tensor's position in the signature, or kWorkspace
+
+  bool operator==(const AddressSlot&) const = default;
+};
+
+// The one struct that a kernel takes by value.
+struct PackedArgument {
+  std::string bytes;
+  std::vector<AddressSlot> slots;
+
+  bool operator==(const PackedArgument&) const = default;
+};
+
+struct KernelLaunch {
+  std::uint32_t kernel;  // its position in the kernel set, which also gives its threads and shared memory
+  std::uint32_t blocks;
+  PackedArgument argument;
+
+  bool operator==(const KernelLaunch&) const = default;
+};
+
+// All that one shape needs at launch, but for the addresses.
+struct LaunchBlock {
+  std::vector<KernelLaunch> launches;
+  std::uint64_t workspace_bytes = 0;
+
+  void write(ByteWriter& writer) const;
+  // Fails on anything that would not be safe to launch from a set of `kernel_count` kernels.
+  static LaunchBlock read(ByteReader& reader, std::size_t kernel_count, std::size_t tensor_count);
+
+  bool operator==(const LaunchBlock&) const = default;
+};
+
+}  // namespace kernelgen

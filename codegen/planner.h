@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "codegen/launch_block.h"
+#include "specs/spec.h"
+
+namespace kernelgen {
+
+// Checks the shape against the spec, then picks kernels from its set and lays out their grids and arguments.
+LaunchBlock plan_launch(const Spec& spec, const Machine& machine, const CallShape& shape);
+
+// No launch block within the limits needs a larger workspace.
+std::uint64_t workspace_bound(const Spec& spec, const Machine& machine, const CallLimits& limits);
+
+}  // namespace kernelgen

@@ -1,0 +1,85 @@
+// Streams key and value tiles through two rings in shared memory, ahead of the warps that multiply them.
+#pragma once
+
+#include "attention/kv_source.cuh"
+
+namespace kg::attention {
+
+// The block takes keys and values in turn. The barrier that hands out one tile also proves that the tile before it is
+// used up, so that is when its slot is refilled. Each tile is one group of copies, even past the end.
+template <class Config>
+class KvPipeline {
+  static constexpr Tiling kTiling = Config::kTiling;
+  static constexpr int kStages = kTiling.stages;
+  static constexpr int kTileKeys = kTiling.keys();
+  using Source = KvSource<Config>;
+
+ public:
+  using KeyTile = SharedTile<kTileKeys, kTiling.key_columns()>;
+  using ValueTile = SharedTile<kTileKeys, kTiling.value_columns()>;
+
+  // Copies that were started before arrive with the first key tile.
+  KvPipeline(const Params& params, const QueryTile<Config>& tile, Span keys)
+      : params_(params), source_(params, tile, keys), end_key_(keys.end) {
+    const int first_key = Source::first_tile_key(keys);
+    typename Source::Pages pages[kStages];
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) pages[stage] = source_.look_up(first_key + stage * kTileKeys);
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      newest_pages_ = pages[stage];
+      fetch_keys(first_key + stage * kTileKeys, stage);
+      if (stage < kStages - 1) fetch_values(first_key + stage * kTileKeys, stage);
+    }
+  }
+
+  KeyTile wait_for_keys(int first_key) {
+    await_oldest_tile();
+    fetch_values(first_key + (kStages - 1) * kTileKeys, stage_ == 0 ? kStages - 1 : stage_ - 1);
+    // Not needed until after the product with the keys, which hides the table's latency.
+    newest_pages_ = source_.look_up(first_key + kStages * kTileKeys);
+    return key_tile(stage_);
+  }
+
+  ValueTile wait_for_values(int first_key) {
+    await_oldest_tile();
+    fetch_keys(first_key + kStages * kTileKeys, stage_);
+    const ValueTile values = value_tile(stage_);
+    stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
+    return values;
+  }
+
+ private:
+  static KeyTile key_tile(int stage) {
+    return {dynamic_shared_memory() + Config::kTiling.key_ring_offset() + stage * KeyTile::kBytes};
+  }
+  static ValueTile value_tile(int stage) {
+    return {dynamic_shared_memory() + Config::kTiling.value_ring_offset() + stage * ValueTile::kBytes};
+  }
+
+  static void await_oldest_tile() {
+    await_copies<2 * kStages - 2>();
+    __syncthreads();
+  }
+
+  void fetch_keys(int first_key, int stage) { fetch<Config::kHeadDim>(key_tile(stage), params_.k, first_key); }
+  void fetch_values(int first_key, int stage) { fetch<Config::kValueDim>(value_tile(stage), params_.v, first_key); }
+
+  template <int kWidth, class Tile>
+  void fetch(Tile tile, const PagedTensor& tensor, int first_key) {
+    if (first_key < end_key_) {
+      source_.for_each_row(tensor, first_key, newest_pages_, [&](int pass, u64 source, bool valid) {
+        Source::Copier::template load_async<kWidth>(tile, pass, source, valid);
+      });
+    }
+    commit_copies();
+  }
+
+  const Params& params_;
+  Source source_;
+  int end_key_;
+  int stage_ = 0;
+  typename Source::Pages newest_pages_;
+};
+
+}  // namespace kg::attention

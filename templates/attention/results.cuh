@@ -1,0 +1,122 @@
+// What a block does with its warps' results: merge them, then write final rows or a part for the combine kernel.
+#pragma once
+
+#include "attention/attend.cuh"
+
+namespace kg::attention {
+
+// Where one key warp leaves its result for the first. Each lane reads back just what the same lane wrote.
+template <class Config>
+class Handover {
+  using Output = typename WarpResult<Config>::Output;
+  static constexpr int kStatisticsChunk = Output::kColumns / 8;
+  static_assert(Output::kRows == 16, "key warps have one fragment row");
+
+ public:
+  explicit Handover(int key_warp) {
+    constexpr Tiling kTiling = Config::kTiling;
+    const int index = (key_warp - 1) * kTiling.row_warps * kTiling.value_warps + WarpPlace<Config>::output_index();
+    address_ = dynamic_shared_memory() + kTiling.handover_offset() + index * kTiling.warp_handover_bytes() +
+               lane_index() * kChunkBytes;
+  }
+
+  void leave(const WarpResult<Config>& result) const {
+    const auto& [upper, lower] = result.softmax.rows;
+    store_shared(chunk(kStatisticsChunk), Float4{upper.reference, upper.sum, lower.reference, lower.sum});
+#pragma unroll
+    for (int index = 0; index < kStatisticsChunk; ++index) {
+      const auto& values = result.output.fragments[0][index];
+      store_shared(chunk(index), Float4{values[0], values[1], values[2], values[3]});
+    }
+  }
+
+  void merge_into(WarpResult<Config>& result) const {
+    const Float4 statistics = load_shared_chunk(chunk(kStatisticsChunk));
+    const auto upper = result.softmax.rows[0].merge({statistics.x, statistics.y});
+    const auto lower = result.softmax.rows[1].merge({statistics.z, statistics.w});
+#pragma unroll
+    for (int index = 0; index < kStatisticsChunk; ++index) {
+      const Float4 other = load_shared_chunk(chunk(index));
+      auto& values = result.output.fragments[0][index];
+      values[0] = values[0] * upper.own + other.x * upper.other;
+      values[1] = values[1] * upper.own + other.y * upper.other;
+      values[2] = values[2] * lower.own + other.z * lower.other;
+      values[3] = values[3] * lower.own + other.w * lower.other;
+    }
+  }
+
+ private:
+  u32 chunk(int index) const { return address_ + index * kWarpSize * kChunkBytes; }
+
+  u32 address_;
+};
+
+// Afterwards the warps of key index 0 hold the block's result.
+template <class Config>
+void merge_key_warps(WarpResult<Config>& result) {
+  if constexpr (Config::kTiling.key_warps > 1) {
+    const int key_warp = WarpPlace<Config>::key_index();
+    if (key_warp != 0) Handover<Config>(key_warp).leave(result);
+    __syncthreads();
+    if (key_warp != 0) return;
+#pragma unroll 1
+    for (int other = 1; other < Config::kTiling.key_warps; ++other) Handover<Config>(other).merge_into(result);
+  }
+}
+
+// Of the threads that hold a row's statistics, one writes them.
+template <class Config>
+bool writes_statistics() {
+  return lane_index() % kQuadSize == 0 && WarpPlace<Config>::first_column() == 0;
+}
+
+// Rows pass through shared memory so that they leave in whole 16-byte chunks.
+template <class Config>
+void write_final_rows(const Params& params, const QueryTile<Config>& tile, WarpResult<Config>& result) {
+  using Place = WarpPlace<Config>;
+  using Copier = RowCopier<Config::kTiling.rows(), Config::kTiling.warps()>;
+  const SharedTile<Config::kTiling.rows(), Config::kTiling.value_columns()> staged{dynamic_shared_memory()};
+  if (Place::key_index() == 0) {
+#pragma unroll
+    for (int slot = 0; slot < result.output.kRowSlots; ++slot) {
+      const int row = Place::first_row() + result.output.row_of(slot);
+      result.output.scale_row(slot, result.softmax.rows[slot].normaliser());
+      if (params.lse.address != 0 && writes_statistics<Config>() && tile.has_row(row)) {
+        store_global<float>(tile.address_in(params.lse, row), result.softmax.rows[slot].log_sum_exp());
+      }
+    }
+    store_rounded<typename Config::Element>(staged, Place::first_row(), Place::first_column(), result.output);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int pass = 0; pass < Copier::kPasses; ++pass) {
+    const int row = Copier::row(pass);
+    const u64 destination = tile.address_in(params.out, row) + Copier::byte_in_row();
+    if (tile.has_row(row)) Copier::template store<Config::kValueDim>(staged, pass, destination);
+  }
+}
+
+template <class Config>
+void write_part(const Parts& parts, int part_slot, const QueryTile<Config>& tile, WarpResult<Config>& result) {
+  using Place = WarpPlace<Config>;
+  if (Place::key_index() != 0) return;
+#pragma unroll
+  for (int slot = 0; slot < result.output.kRowSlots; ++slot) {
+    const int row = Place::first_row() + result.output.row_of(slot);
+    if (!tile.has_row(row)) continue;
+    const i64 part_row = part_slot * parts.rows_per_slot + row;
+    const RowStatistics<Config>& statistics = result.softmax.rows[slot];
+    if (writes_statistics<Config>())
+      store_global<Float2>(parts.statistics, part_row, {statistics.reference, statistics.sum});
+    const u64 values = parts.outputs + (part_row * Config::kValueDim + result.output.column_of(0)) * sizeof(float);
+#pragma unroll
+    for (int pair = 0; pair < result.output.kColumnSlots / 2; ++pair) {
+      const int column = Place::first_column() + pair * 8;
+      if (column >= Config::kValueDim) continue;
+      store_global<Float2>(values + column * sizeof(float),
+                           {result.output.at(slot, 2 * pair), result.output.at(slot, 2 * pair + 1)});
+    }
+  }
+}
+
+}  // namespace kg::attention

@@ -1,0 +1,158 @@
+// Brings a chunk's raw inputs into shared memory, and reads them back through the convolution.
+#pragma once
+
+#include "kda/activations.cuh"
+#include "kda/chunk.cuh"
+#include "kda/head_weights.cuh"
+
+namespace kg::kda {
+
+// A team's loads for one value head. `first` is always the first token of the team's own chunk.
+template <class Config>
+class ChunkLoader {
+  using Crew = Team<Config>;
+  static constexpr int kHaloRows = Config::kRound.chunk.halo_rows;
+  static constexpr int kGateRowBytes = Config::kHeadDim * (Config::kGate == Gate::kGiven ? 4 : 2);
+
+ public:
+  ChunkLoader(const Params& params, const Sequence<Config>& sequence, int value_head)
+      : params_(params), sequence_(sequence), streams_{params, value_head} {}
+
+  void load_keys_async(int first) const {
+    if (first < sequence_.length) {
+      load_stream<Config::kHeadDim>(Crew::tiles().queries(), streams_.queries(), first);
+      load_stream<Config::kHeadDim>(Crew::tiles().keys(), streams_.keys(), first);
+      if constexpr (!Config::kDecayByHead) load_gates(first);
+    }
+    commit_copies();
+  }
+
+  void load_values_async(int first) const {
+    if (first < sequence_.length) load_stream<Config::kValueDim>(Crew::tiles().values(), streams_.values(), first);
+    commit_copies();
+  }
+
+  // A token past the sequence's end writes nothing to the state.
+  void load_write_strengths(int first) const {
+    const int row = Crew::thread();
+    if (row >= kChunkTokens) return;
+    const u64 beta = params_.beta.at(sequence_.first_token + first + row, streams_.value_head);
+    const float strength = first + row < sequence_.length ? write_strength<Config>(read_element<Config>(beta)) : 0;
+    store_shared(Crew::tiles().write_strength(row), __float_as_uint(strength));
+  }
+
+  // Shared memory has no room for a second round, so the next one waits in L2 while the recurrence runs.
+  void prefetch(int first) const {
+    prefetch_rows<2 * Config::kHeadDim>(params_.q, streams_.queries().head, first);
+    prefetch_rows<2 * Config::kHeadDim>(params_.k, streams_.keys().head, first);
+    prefetch_rows<2 * Config::kValueDim>(params_.v, streams_.value_head, first);
+    prefetch_rows<1>(params_.beta, streams_.value_head, first);
+    prefetch_rows<Config::kDecayByHead ? 1 : kGateRowBytes>(params_.g, streams_.value_head, first);
+  }
+
+ private:
+  template <int kWidth, class Tile>
+  void load_stream(Tile tile, const Stream& stream, int first) const {
+    const auto copy = [&](int row, int byte) {
+      const RawRow source = raw_row(params_, sequence_, stream, first + row);
+      copy_chunk_async(tile.at(row, 0) + byte, source.address + byte, source.exists);
+    };
+    __builtin_assume(first >= 0);
+    Crew::template share_rows<kChunkTokens, 2 * kWidth>(copy);
+    if constexpr (kHaloRows != 0) {
+      Crew::template share_rows<kHaloRows, 2 * kWidth>([&](int row, int byte) { copy(row - kHaloRows, byte); });
+    }
+  }
+
+  void load_gates(int first) const {
+    const auto for_each_piece = [&](auto move) {
+      const auto tiles = Crew::tiles();
+      Crew::template share_rows<kChunkTokens, kGateRowBytes>([&](int row, int byte) {
+        const u32 start = Config::kRound.chunk.fp32_gates ? tiles.fp32_gate(row, 0) : tiles.carried_keys().at(row, 0);
+        move(start + byte, params_.g.at(sequence_.first_token + first + row, streams_.value_head) + byte,
+             first + row < sequence_.length);
+      });
+    };
+    if (params_.g.is_aligned_to(kChunkBytes)) {
+      for_each_piece([](u32 to, u64 from, bool exists) { copy_chunk_async(to, from, exists); });
+    } else {
+      for_each_piece(
+          [](u32 to, u64 from, bool exists) { store_shared(to, exists ? read_chunk(from, false) : Chunk{}); });
+    }
+  }
+
+  template <int kRowBytes>
+  void prefetch_rows(const HeadTensor& tensor, int head, int first) const {
+    constexpr int kLines = ceil_div(kRowBytes, kCacheLineBytes);
+    for (int index = Crew::thread(); index < kChunkTokens * kLines; index += Crew::kThreads) {
+      const int token = first + index / kLines;
+      if (token < sequence_.length) {
+        prefetch_to_l2(tensor.at(sequence_.first_token + token, head) + index % kLines * kCacheLineBytes);
+      }
+    }
+  }
+
+  const Params& params_;
+  const Sequence<Config>& sequence_;
+  HeadStreams<Config> streams_;
+};
+
+// A depthwise convolution is a sum over the taps of (the tile, shifted by the tap) x (a diagonal matrix of weights).
+// The tensor cores do that exactly, in a quarter of the instructions that unpacking and multiplying would take.
+template <class Config, class Tile>
+Square convolved(Tile tile, int column, int first_weight) {
+  Block shifted[kConvTaps];
+#pragma unroll
+  for (int tap = 0; tap < kConvTaps; ++tap) tile.from_row(tap - (kConvTaps - 1)).load_left(shifted[tap], column);
+
+  const int channel = lane_index() / kQuadSize;
+  const bool on_diagonal = lane_index() % kQuadSize == channel / 2;
+  const u32 pick_first = !on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4410 : 0x1044;
+  const u32 pick_second = !on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4432 : 0x3244;
+  Square sum{};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto& taps = HeadWeights<Config>::of_block().taps[first_weight + column + 8 * half + channel];
+    const u64 weights = reinterpret_cast<const u64&>(taps);
+#pragma unroll
+    for (int tap = 0; tap < kConvTaps; tap += 2) {
+      const u32 pair = static_cast<u32>(weights >> (16 * tap));
+      mma(typename Config::Element{}, sum.fragments[0][half],
+          {shifted[tap][2 * half], shifted[tap][2 * half + 1], shifted[tap + 1][2 * half],
+           shifted[tap + 1][2 * half + 1]},
+          __byte_perm(pair, 0, pick_first), __byte_perm(pair, 0, pick_second));
+    }
+  }
+  return sum;
+}
+
+// Sixteen channels of q, k or v, after the convolution and its SiLU if the spec has one.
+template <class Config, class Tile>
+Square activated(Tile tile, int column, int first_weight) {
+  if constexpr (Config::kConvWidth == 0) {
+    Block raw;
+    tile.load_left(raw, column);
+    return widened<typename Config::Element>(raw);
+  } else {
+    Square values = convolved<Config>(tile, column, first_weight);
+    values.for_each([](float& value, int, int) { value = silu(value); });
+    return values;
+  }
+}
+
+// Every member of the team but the first, which is solving, takes a share of the columns.
+template <class Config>
+void prepare_values() {
+  using Crew = Team<Config>;
+  if constexpr (Config::kConvWidth != 0 || !Config::Element::kIsBf16) {
+    const auto tile = Crew::tiles().values();
+#pragma unroll 2
+    for (int column = 16 * (Crew::member() - 1); column < Config::kValueDim; column += 16 * (Crew::kWarps - 1)) {
+      Square values = activated<Config>(tile, column, 2 * Config::kHeadDim);
+      __syncwarp();
+      tile.store_left(rounded_to<Operand>(values).fragments[0][0], column);
+    }
+  }
+}
+
+}  // namespace kg::kda

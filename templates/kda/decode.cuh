@@ -1,0 +1,199 @@
+// Token by token, in fp32, for decode and speculative verification. The time goes into moving the state, which is
+// read once and written once. A block takes one q/k head of one sequence, of any length.
+#pragma once
+
+#include "kda/conv_state.cuh"
+#include "kda/decode_state.cuh"
+#include "kda/output.cuh"
+
+namespace kg::kda {
+
+// One token's vectors, in shared memory.
+template <class Config>
+struct alignas(16) TokenVectors {
+  using State = DecodeState<Config>;
+
+  float query[Config::kHeadDim];
+  float key[Config::kHeadDim];
+  float decay[Config::kHeadDim];
+  float value[State::kColumns];
+  float output[State::kColumns];
+
+  static TokenVectors& of_block() {
+    __shared__ TokenVectors vectors;
+    return vectors;
+  }
+
+  // The whole block calls this, and may read the results after a barrier.
+  void prepare(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column, int token) {
+    const HeadStreams<Config> streams{params, value_head};
+    const auto activated = [&](const Stream& stream, int channel) {
+      return activated_input(params, sequence, stream, token, channel);
+    };
+    for_each_own<State::kThreads, Config::kHeadDim>([&](int channel) {
+      const float gate =
+          read_gate<Config>(params.g.at(sequence.first_token + token, value_head), Config::kDecayByHead ? 0 : channel);
+      const float own_query = activated(streams.queries(), channel);
+      key[channel] = activated(streams.keys(), channel);
+      query[channel] = own_query;
+      decay[channel] = decay_factor<Config>(gate, HeadWeights<Config>::of_block().gate_bias[channel],
+                                            decay_rate<Config>(params, value_head));
+    });
+    // Counted from the last thread, so that where there are threads to spare the values do not wait for the keys.
+    const int column = State::kThreads - 1 - static_cast<int>(thread_index());
+    if (column < State::kColumns) value[column] = activated(streams.values(), first_column + column);
+  }
+
+ private:
+  static float activated_input(const Params& params, const Sequence<Config>& sequence, const Stream& stream, int token,
+                               int channel) {
+    const auto raw = [&](int earlier) {
+      const RawRow row = raw_row(params, sequence, stream, token - earlier);
+      return row.exists ? read_element<Config>(row.address, channel) : 0;
+    };
+    if constexpr (Config::kConvWidth == 0) return raw(0);
+    const auto taps = HeadWeights<Config>::of_block().taps[stream.first_weight + channel];
+    float sum = 0;
+#pragma unroll
+    for (int earlier = 0; earlier < Config::kConvWidth; ++earlier) {
+      sum = fmaf(raw(earlier), Config::Element::first(taps.oldest_first[kConvTaps - 1 - earlier]), sum);
+    }
+    return silu(sum);
+  }
+};
+
+// Sums over all key channels, for each of this thread's value channels and for `vector` itself.
+template <class Config>
+struct Recall {
+  using State = DecodeState<Config>;
+
+  float sums[State::kOwnColumns] = {};
+  float scale;  // that normalises the vector
+
+  Recall(const State& state, const float (&vector)[Config::kHeadDim]) {
+    float squares = 0;
+#pragma unroll
+    for (int key = 0; key < State::kOwnKeys; ++key) {
+      const float weight = vector[State::key_channel(key)];
+      squares = fmaf(weight, weight, squares);
+#pragma unroll
+      for (int column = 0; column < State::kOwnColumns; ++column)
+        sums[column] = fmaf(weight, state.values[column][key], sums[column]);
+    }
+    scale = l2_scale<Config>(sum_across<State::kKeyLanes>(squares));
+#pragma unroll
+    for (float& sum : sums) sum = scale * sum_across<State::kKeyLanes>(sum);
+  }
+};
+
+// The delta rule.
+template <class Config>
+void take_in_token(DecodeState<Config>& state, TokenVectors<Config>& token, float strength) {
+  using State = DecodeState<Config>;
+#pragma unroll
+  for (auto& column : state.values) {
+#pragma unroll
+    for (int key = 0; key < State::kOwnKeys; ++key) column[key] *= token.decay[State::key_channel(key)];
+  }
+  const Recall<Config> by_key(state, token.key);
+#pragma unroll
+  for (int column = 0; column < State::kOwnColumns; ++column) {
+    const float written = by_key.scale * strength * (token.value[State::column(column)] - by_key.sums[column]);
+#pragma unroll
+    for (int key = 0; key < State::kOwnKeys; ++key) {
+      state.values[column][key] = fmaf(token.key[State::key_channel(key)], written, state.values[column][key]);
+    }
+  }
+  const Recall<Config> by_query(state, token.query);
+  if (State::key_lane() != 0) return;
+#pragma unroll
+  for (int column = 0; column < State::kOwnColumns; ++column) {
+    token.output[State::column(column)] = Config::kScale * by_query.sums[column];
+  }
+}
+
+// The first warp writes a token's output. A slice is not a whole row, so it goes out without the norm.
+template <class Config>
+void write_token(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column, int token) {
+  constexpr int kPieces = DecodeState<Config>::kColumns / 8;
+  if (threadIdx.x >= kWarpSize) return;
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = TokenVectors<Config>::of_block().output[threadIdx.x % kPieces * 8 + i];
+  if constexpr (kPieces == OutputPiece<Config>::kPerRow) {
+    Sequence<Config> up_to_token = sequence;
+    up_to_token.length = token + 1;
+    OutputPiece<Config>(params, up_to_token, value_head, token, threadIdx.x).write(params, value_head, values);
+  } else if (threadIdx.x < kPieces) {
+    store_global<Chunk>(params.out.at(sequence.first_token + token, value_head) + 2 * first_column, threadIdx.x,
+                        narrowed<typename Config::RawOutput>(values));
+  }
+}
+
+// The first token's inputs are read only after the state has arrived. By then they should be in L2.
+template <class Config>
+void prefetch_first_token(const Params& params, const Sequence<Config>& sequence, int value_head) {
+  const int byte = lane_index() % 8 * kCacheLineBytes;
+  const int earlier = lane_index() / 8;
+  const auto prefetch_window = [&](const Stream& stream, int channels) {
+    const RawRow row = raw_row(params, sequence, stream, -earlier);
+    if (row.exists && byte < 2 * channels && earlier < larger(Config::kConvWidth, 1))
+      prefetch_to_l2(row.address + byte);
+  };
+  const auto prefetch_row = [&](const HeadTensor& tensor, int bytes) {
+    if (earlier == 0 && byte < bytes) prefetch_to_l2(tensor.at(sequence.first_token, value_head) + byte);
+  };
+  const HeadStreams<Config> streams{params, value_head};
+  prefetch_window(streams.queries(), Config::kHeadDim);
+  prefetch_window(streams.keys(), Config::kHeadDim);
+  prefetch_window(streams.values(), Config::kValueDim);
+  prefetch_row(params.beta, 1);
+  prefetch_row(params.g, Config::kDecayByHead ? 1 : Config::kHeadDim * (Config::kGate == Gate::kGiven ? 4 : 2));
+  if (Config::kOutputNorm != OutputNorm::kNone) prefetch_row(params.z, 2 * Config::kValueDim);
+}
+
+template <class Config>
+void decode_slice(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
+  auto& vectors = TokenVectors<Config>::of_block();
+  if (warp_index() == 0) prefetch_first_token(params, sequence, value_head);
+  DecodeState<Config> state;
+  state.load(params.state.at(sequence.start_slot, value_head), first_column, sequence.resumes);
+  if (first_column == 0)
+    HeadWeights<Config>::of_block().template load<DecodeState<Config>::kThreads>(params, value_head);
+  __syncthreads();
+#pragma unroll 1
+  for (int token = 0; token < sequence.length; ++token) {
+    const float beta = read_element<Config>(params.beta.at(sequence.first_token + token, value_head));
+    const int slot = sequence.slot_after(params, token);
+    vectors.prepare(params, sequence, unhoisted(value_head), first_column, token);
+    __syncthreads();
+    take_in_token(state, vectors, write_strength<Config>(beta));
+    if (slot != kNoSlot) state.store(params.state.at(slot, value_head), first_column);
+    __syncthreads();
+    write_token(params, sequence, value_head, first_column, token);
+  }
+  __syncthreads();
+}
+
+template <class Config>
+void decode(const Params& params) {
+  constexpr int kGroupSize = Config::kValueHeads / Config::kHeads;
+  constexpr int kColumns = DecodeState<Config>::kColumns;
+  const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);
+  const int key_head = blockIdx.x % Config::kHeads;
+  if (sequence.length == 0) return;
+  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, key_head * kGroupSize, kGroupSize);
+#pragma unroll 1
+  for (int value_head = key_head * kGroupSize; value_head < (key_head + 1) * kGroupSize; ++value_head) {
+#pragma unroll 1
+    for (int column = 0; column < Config::kValueDim; column += kColumns)
+      decode_slice(params, sequence, value_head, column);
+    if constexpr (kColumns < Config::kValueDim && Config::kOutputNorm != OutputNorm::kNone) {
+      normalise_in_place(params, sequence, value_head, {0, sequence.length});
+      __syncthreads();
+    }
+  }
+  update_conv_state(params, sequence, key_head);
+}
+
+}  // namespace kg::kda

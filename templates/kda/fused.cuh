@@ -1,0 +1,101 @@
+// The whole layer in one launch. A block takes one q/k head of one sequence, round after round: its teams prepare the
+// chunks side by side, then its warps run the recurrence through them, with the state in their registers throughout.
+#pragma once
+
+#include "kda/chunk_solve.cuh"
+#include "kda/conv_state.cuh"
+#include "kda/output.cuh"
+#include "kda/recurrence.cuh"
+
+namespace kg::kda {
+
+// A block's state, a tile or two to each warp that has any.
+template <class Config>
+struct BlockState {
+  static constexpr int kBlockColumns = kChunkWarps * kStateTileColumns;
+  StateTile<Config> tiles[ceil_div(Config::kValueDim, kBlockColumns)];
+
+  // Calls visit(tile, its first value channel).
+  template <class Visit>
+  void for_each_tile(Visit visit) {
+    const int own = warp_uniform(warp_index() * kStateTileColumns);
+    if (Config::kValueDim < kBlockColumns && own >= Config::kValueDim) return;
+#pragma unroll
+    for (int first = 0; first < Config::kValueDim; first += kBlockColumns)
+      visit(tiles[first / kBlockColumns], first + own);
+  }
+};
+
+// The rows of a round's outputs, which the recurrence leaves in the value tiles.
+template <class Config>
+class RoundOutput {
+  using Piece = OutputPiece<Config>;
+  static constexpr int kRoundPieces = Config::kRound.tokens() * Piece::kPerRow;
+  static constexpr int kPasses = ceil_div(kRoundPieces, kChunkThreads);
+  static_assert(kRoundPieces % kWarpSize == 0);
+
+ public:
+  RoundOutput(const Params& params, const Sequence<Config>& sequence, int value_head, int first) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) pieces_[pass] = {params, sequence, value_head, first, index(pass)};
+  }
+
+  void write(const Params& params, int value_head) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (kRoundPieces % kChunkThreads != 0 && index(pass) >= kRoundPieces) return;
+      const int token = index(pass) / Piece::kPerRow;
+      const auto tile = Team<Config>::Tiles::in_slot(token / kChunkTokens).values();
+      pieces_[pass].write(params, value_head,
+                          load_shared_bits(tile.at(token % kChunkTokens, index(pass) % Piece::kPerRow * 8)));
+    }
+  }
+
+ private:
+  static int index(int pass) { return pass * kChunkThreads + static_cast<int>(thread_index()); }
+
+  Piece pieces_[kPasses];
+};
+
+template <class Config>
+void run_value_head(const Params& params, const Sequence<Config>& sequence, int value_head) {
+  using Crew = Team<Config>;
+  constexpr int kRoundTokens = Config::kRound.tokens();
+  const auto team_token = [](int first) { return first + Crew::chunk() * kChunkTokens; };
+  const ChunkLoader<Config> loader(params, sequence, value_head);
+  loader.load_keys_async(team_token(0));
+  HeadWeights<Config>::of_block().template load<kChunkThreads>(params, value_head);
+  BlockState<Config> state;
+  state.for_each_tile([&](auto& tile, int column) { tile.load(params, sequence, value_head, column); });
+
+#pragma unroll 1
+  for (int first = 0; first < sequence.length; first += kRoundTokens) {
+    prepare_round(params, sequence, value_head, team_token(first));
+    loader.prefetch(team_token(first + kRoundTokens));
+    const RoundOutput<Config> output(params, sequence, value_head, first);
+    const int chunks = ceil_div(smaller(sequence.length - first, kRoundTokens), kChunkTokens);
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      state.for_each_tile([&](auto& tile, int column) { tile.advance(Crew::Tiles::in_slot(chunk), column); });
+    }
+    __syncthreads();
+    loader.load_keys_async(team_token(first + kRoundTokens));
+    output.write(params, value_head);
+  }
+  state.for_each_tile([&](auto& tile, int column) { tile.store(params, sequence, value_head, column); });
+  __syncthreads();
+}
+
+template <class Config>
+void fused(const Params& params) {
+  constexpr int kGroupSize = Config::kValueHeads / Config::kHeads;
+  const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);
+  const int key_head = blockIdx.x % Config::kHeads;
+  if (sequence.length == 0) return;
+  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, key_head * kGroupSize, kGroupSize);
+#pragma unroll 1
+  for (int member = 0; member < kGroupSize; ++member) run_value_head(params, sequence, key_head * kGroupSize + member);
+  update_conv_state(params, sequence, key_head);
+}
+
+}  // namespace kg::kda

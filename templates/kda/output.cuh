@@ -1,0 +1,89 @@
+// Writes output rows, through the gated norm if the spec has one. Neighbouring lanes share a row, a chunk each.
+#pragma once
+
+#include "kda/activations.cuh"
+#include "kda/head_weights.cuh"
+
+namespace kg::kda {
+
+// Eight values of one token's output.
+template <class Config>
+class OutputPiece {
+  using Element = typename Config::Element;
+
+ public:
+  static constexpr int kPerRow = Config::kValueDim / 8;
+
+  OutputPiece() = default;
+
+  // Counts pieces from the start of token `first`. Starts to read the gate, so make pieces early.
+  OutputPiece(const Params& params, const Sequence<Config>& sequence, int value_head, int first, int index)
+      : token_(sequence.first_token + first + index / kPerRow),
+        chunk_(index % kPerRow),
+        exists_(first + index / kPerRow < sequence.length) {
+    if (Config::kOutputNorm != OutputNorm::kNone && exists_) {
+      gate_ = read_chunk(params.z.at(token_, value_head) + chunk_ * kChunkBytes, params.z.is_aligned_to(kChunkBytes));
+    }
+  }
+
+  Chunk read_back(const Params& params, int value_head) const {
+    return exists_ ? load_global<Chunk>(params.out.at(token_, value_head), chunk_) : Chunk{};
+  }
+
+  // The whole warp calls this.
+  void write(const Params& params, int value_head, float (&values)[8]) const {
+    if constexpr (Config::kOutputNorm != OutputNorm::kNone) normalise(values);
+    if (exists_) store_global<Chunk>(params.out.at(token_, value_head), chunk_, narrowed<Element>(values));
+  }
+
+  void write(const Params& params, int value_head, const Chunk& rounded) const {
+    float values[8];
+    widen<typename Config::RawOutput>(rounded, values);
+    write(params, value_head, values);
+  }
+
+ private:
+  void normalise(float (&values)[8]) const {
+    float squares = 0;
+#pragma unroll
+    for (const float value : values) squares = fmaf(value, value, squares);
+    const float scale = fast_rsqrt(sum_across<kPerRow>(squares) / Config::kValueDim + Config::kNormEps);
+    float gates[8];
+    widen<Element>(gate_, gates);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float gate = Config::kOutputNorm == OutputNorm::kSilu ? silu(gates[i]) : sigmoid(gates[i]);
+      values[i] *= scale * HeadWeights<Config>::of_block().norm_weight[8 * chunk_ + i] * gate;
+    }
+  }
+
+  int token_;
+  int chunk_;
+  bool exists_;
+  Chunk gate_{};
+};
+
+// For outputs that several blocks, or several passes of one, wrote without the norm.
+template <class Config>
+void normalise_in_place(const Params& params, const Sequence<Config>& sequence, int value_head, Span tokens) {
+  using Piece = OutputPiece<Config>;
+  const int tokens_per_pass = blockDim.x / Piece::kPerRow;
+  for (int first = tokens.begin; first < tokens.end; first += tokens_per_pass) {
+    const Piece piece(params, sequence, value_head, first, threadIdx.x);
+    piece.write(params, value_head, piece.read_back(params, value_head));
+  }
+}
+
+// The output of a sequence that is padding.
+template <class Config>
+void write_zeros(const Params& params, const Sequence<Config>& sequence, int first_head, int heads) {
+  constexpr int kPerRow = OutputPiece<Config>::kPerRow;
+  for (int token = 0; token < sequence.length; ++token) {
+    for (int index = threadIdx.x; index < heads * kPerRow; index += blockDim.x) {
+      store_global<Chunk>(params.out.at(sequence.first_token + token, first_head + index / kPerRow), index % kPerRow,
+                          {});
+    }
+  }
+}
+
+}  // namespace kg::kda

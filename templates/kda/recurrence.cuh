@@ -1,0 +1,120 @@
+// The state of 16 value channels, in one warp's fp32 accumulators, and its step over a prepared chunk.
+#pragma once
+
+#include "kda/batch.cuh"
+#include "kda/chunk.cuh"
+#include "primitives/elements.cuh"
+
+namespace kg::kda {
+
+// Everything is transposed, with value channels as rows: then each product's result is, in the same registers, the
+// left operand of the next, and warps never exchange anything.
+template <class Config>
+class StateTile {
+  using Stored = typename Config::StateElement;
+
+ public:
+  void load(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
+    state_ = {};
+    if (!sequence.resumes) return;
+    for_each_pair(
+        params.state.at(sequence.start_slot, value_head), first_column, [](u64 at, i64 step, float& x, float& y) {
+          const Float2 pair =
+              Config::kStateByValue ? read_pair<Stored>(at) : Float2{read_one<Stored>(at), read_one<Stored>(at + step)};
+          x = pair.x;
+          y = pair.y;
+        });
+  }
+
+  void store(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
+    for_each_pair(params.state.at(sequence.start_slot, value_head), first_column,
+                  [](u64 at, i64 step, float x, float y) {
+                    if constexpr (Config::kStateByValue) {
+                      write_pair<Stored>(at, x, y);
+                    } else {
+                      write_one<Stored>(at, x);
+                      write_one<Stored>(at + step, y);
+                    }
+                  });
+  }
+
+  // Takes in a chunk, and leaves its outputs where its values were.
+  template <class Tiles>
+  void advance(Tiles chunk, int first_column) {
+    Square recalled{};
+    Square outputs{};
+    const auto state = rounded_to<Operand>(state_);
+#pragma unroll
+    for (int depth = 0; depth < Config::kHeadDim / 16; ++depth) {
+      add_transposed_product(recalled, state.fragments[0][depth], chunk.keys(), 16 * depth);
+      add_transposed_product(outputs, state.fragments[0][depth], chunk.queries(), 16 * depth);
+    }
+
+    Block values;
+    chunk.values().load_left_transposed(values, first_column);
+    Square errors = widened<Operand>(values);
+    scale_columns(recalled, chunk.key_scale(0));
+    errors.for_each([&](float& error, int row_slot, int slot) { error -= recalled.at(row_slot, slot); });
+    Square written{};
+    const auto rounded_errors = rounded_to<Operand>(errors);
+    add_transposed_product(written, rounded_errors.fragments[0][0], chunk.solver_remainder(), 0);
+    add_transposed_product(written, rounded_errors.fragments[0][0], chunk.solver(), 0);
+    const auto writes = rounded_to<Operand>(written);
+
+    scale_columns(state_, chunk.chunk_decay(0));
+#pragma unroll
+    for (int column = 0; column < Config::kHeadDim / 16; ++column) {
+      Block keys;
+      chunk.carried_keys().load_right(keys, 16 * column);
+      multiply_block<Operand>(state_, 0, column, writes.fragments[0][0], keys);
+    }
+
+    scale_columns(outputs, chunk.query_scale(0));
+    add_transposed_product(outputs, writes.fragments[0][0], chunk.mixer(), 0);
+    __syncwarp();
+    chunk.values().store_left_transposed(rounded_to<typename Config::RawOutput>(outputs).fragments[0][0], first_column);
+  }
+
+ private:
+  template <class Tile>
+  static void add_transposed_product(Square& sum, const Block& left, Tile right, int column) {
+    Block block;
+    right.load_right_transposed(block, column);
+    multiply_block<Operand>(sum, 0, 0, left, block);
+  }
+
+  // `factors` is an array of floats in shared memory.
+  template <class Values>
+  static void scale_columns(Values& values, u32 factors) {
+    const u32 own = factors + 4 * Values::column_of(0);
+#pragma unroll
+    for (int slot = 0; slot < Values::kColumnSlots; slot += 2) {
+      const Float2 pair = load_shared_pair(own + 4 * 4 * slot);
+#pragma unroll
+      for (int row_slot = 0; row_slot < 2; ++row_slot) {
+        values.at(row_slot, slot) *= pair.x;
+        values.at(row_slot, slot + 1) *= pair.y;
+      }
+    }
+  }
+
+  // Calls visit(address, bytes to the second value, first value, second value) for neighbouring key channels.
+  template <class Visit>
+  void for_each_pair(Matrix stored, int first_column, Visit visit) {
+    const i64 key_step = Config::kStateByValue ? Stored::kBytes : stored.row_stride;
+    const i64 value_step = Config::kStateByValue ? stored.row_stride : Stored::kBytes;
+    const u64 own = stored.address + (first_column + state_.row_of(0)) * value_step + state_.column_of(0) * key_step;
+#pragma unroll
+    for (int slot = 0; slot < state_.kColumnSlots; slot += 2) {
+#pragma unroll
+      for (int row_slot = 0; row_slot < 2; ++row_slot) {
+        visit(own + 8 * row_slot * value_step + 4 * slot * key_step, key_step, state_.at(row_slot, slot),
+              state_.at(row_slot, slot + 1));
+      }
+    }
+  }
+
+  Accumulator<kStateTileColumns, Config::kHeadDim> state_;
+};
+
+}  // namespace kg::kda

@@ -1,0 +1,46 @@
+// Copies pages, a slice of one to each block.
+#pragma once
+
+#include "kv/params.cuh"
+#include "primitives/memory.cuh"
+
+namespace kg::kv {
+
+// Returns how many bytes it copied.
+inline int copy_whole_chunks(u64 target, u64 source, int bytes) {
+  constexpr int kOwnChunks = kCopyBlockBytes / kChunkBytes / kCopyThreads;
+  const int count = bytes / kChunkBytes;
+  Chunk chunks[kOwnChunks];
+#pragma unroll
+  for (int own = 0; own < kOwnChunks; ++own) {
+    const int index = own * kCopyThreads + threadIdx.x;
+    if (index < count) chunks[own] = load_global<Chunk>(source, index);
+  }
+#pragma unroll
+  for (int own = 0; own < kOwnChunks; ++own) {
+    const int index = own * kCopyThreads + threadIdx.x;
+    if (index < count) store_global(target, index, chunks[own]);
+  }
+  return count * kChunkBytes;
+}
+
+template <class Config>
+void copy_pages(const Params& params) {
+  constexpr int kSlices = ceil_div(Config::kPageBytes, kCopyBlockBytes);
+  // A negative page becomes a huge one.
+  const u32 source_page = read_index(params.sources, blockIdx.x / kSlices);
+  const u32 target_page = read_index(params.targets, blockIdx.x / kSlices);
+  if (source_page >= params.page_count || target_page >= params.page_count) return;
+
+  const int first = blockIdx.x % kSlices * kCopyBlockBytes;
+  const int bytes = smaller(Config::kPageBytes - first, kCopyBlockBytes);
+  const u64 start = params.k_cache.first_page.address + first;
+  const u64 source = start + source_page * params.k_cache.page_stride;
+  const u64 target = start + target_page * params.k_cache.page_stride;
+  const int copied = (source | target) % kChunkBytes == 0 ? copy_whole_chunks(target, source, bytes) : 0;
+  for (int byte = copied + threadIdx.x; byte < bytes; byte += kCopyThreads) {
+    reinterpret_cast<char*>(target)[byte] = read_constant<char>(source, byte);
+  }
+}
+
+}  // namespace kg::kv

@@ -1,0 +1,54 @@
+// The argument of the kernels that write, read and copy a paged cache. Shared with the host's planner.
+#pragma once
+
+#include "primitives/head_tensor.cuh"
+
+namespace kg::kv {
+
+// One int32 or int64 for each token.
+struct Indices {
+  u64 address;
+  i64 element_bytes;
+};
+
+struct Params {
+  HeadTensor q;
+  HeadTensor q_out;
+  HeadTensor k;
+  HeadTensor v;
+  PagedTensor k_cache;  // kv_copy_pages has its pages here
+  PagedTensor v_cache;
+  HeadScales k_scale;
+  HeadScales v_scale;
+  Indices slots;
+  Indices positions;
+  Matrix cos_sin;
+  u64 sources;  // of page copies
+  u64 targets;
+  int page_count;
+  int position_count;
+};
+
+// A token's head vectors, those of q, k and v in turn, are cut into pieces of eight values and shared among blocks.
+struct TokenTiling {
+  int q_heads;
+  int kv_heads;
+  int head_dim;
+  int value_dim;
+
+  static constexpr int kMostThreads = 256;
+  static constexpr int kMostOwnPieces = 4;
+
+  constexpr int heads() const { return q_heads + 2 * kv_heads; }
+  constexpr int head_pieces() const { return larger(head_dim, value_dim) / 8; }
+  constexpr int blocks() const { return ceil_div(heads(), kMostThreads * kMostOwnPieces / head_pieces()); }
+  constexpr int block_heads() const { return ceil_div(heads(), blocks()); }
+  constexpr int block_pieces() const { return block_heads() * head_pieces(); }
+  constexpr int threads() const { return smaller(kMostThreads, round_up(block_pieces(), kWarpSize)); }
+  constexpr int own_pieces() const { return ceil_div(block_pieces(), threads()); }
+};
+
+inline constexpr int kCopyThreads = 256;
+inline constexpr int kCopyBlockBytes = 16 << 10;
+
+}  // namespace kg::kv

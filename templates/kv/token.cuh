@@ -1,0 +1,90 @@
+// One token's place in the cache, and a thread's pieces of it. No slot, however wrong, leads outside the cache.
+#pragma once
+
+#include "kv/params.cuh"
+#include "primitives/elements.cuh"
+#include "primitives/fp8.cuh"
+
+namespace kg::kv {
+
+inline i64 read_entry(const Indices& indices, int token) {
+  return indices.element_bytes == 8 ? read_constant<i64>(indices.address, token) : read_index(indices.address, token);
+}
+
+enum class Role : char { kQuery, kKey, kValue, kNone };
+
+// Eight values of a head vector.
+template <class Config>
+struct Piece {
+  Role role;
+  int head;
+  int first_channel;
+
+  // Of the block's pieces.
+  static Piece at(int index) {
+    constexpr TokenTiling kTiling = Config::kTiling;
+    const int among_kv =
+        blockIdx.x % kTiling.blocks() * kTiling.block_heads() + index / kTiling.head_pieces() - kTiling.q_heads;
+    const int channel = index % kTiling.head_pieces() * 8;
+    const bool is_value = among_kv >= kTiling.kv_heads;
+    const bool exists = index < kTiling.block_pieces() && among_kv < 2 * kTiling.kv_heads &&
+                        channel < (is_value ? kTiling.value_dim : kTiling.head_dim);
+    if (!exists) return {Role::kNone, 0, 0};
+    if (among_kv < 0) return {Role::kQuery, among_kv + kTiling.q_heads, channel};
+    return {is_value ? Role::kValue : Role::kKey, is_value ? among_kv - kTiling.kv_heads : among_kv, channel};
+  }
+
+  u64 address_in(const HeadTensor& tensor, u32 token, int value_bytes = 2) const {
+    return tensor.at(token, head) + first_channel * value_bytes;
+  }
+
+  u64 activation(const Params& params, int token) const {
+    return role == Role::kQuery ? address_in(params.q, token)
+           : role == Role::kKey ? address_in(params.k, token)
+                                : address_in(params.v, token);
+  }
+
+  float scale(const Params& params) const {
+    return read_constant<float>(role == Role::kKey ? params.k_scale.at(head) : params.v_scale.at(head), 0);
+  }
+};
+
+template <class Config>
+class Token {
+ public:
+  explicit Token(const Params& params) {
+    // A negative slot becomes a huge one.
+    const u64 slot = read_entry(params.slots, index());
+    has_slot_ = slot / Config::kPageSize < params.page_count;
+    page_ = slot / Config::kPageSize;
+    offset_ = slot % Config::kPageSize;
+  }
+
+  static int index() { return static_cast<int>(blockIdx.x / Config::kTiling.blocks()); }
+  bool has_slot() const { return has_slot_; }
+
+  u64 cached(const Params& params, const Piece<Config>& piece) const {
+    const auto address_in = [&](const PagedTensor& cache) {
+      return piece.address_in(cache.first_page, offset_, Config::kFp8 ? 1 : 2) + page_ * cache.page_stride;
+    };
+    return piece.role == Role::kKey ? address_in(params.k_cache) : address_in(params.v_cache);
+  }
+
+ private:
+  bool has_slot_;
+  u32 page_;
+  u32 offset_;
+};
+
+// Calls visit(which of this thread's pieces, its index in the block, the piece).
+template <class Config, class Visit>
+void for_each_piece(Visit visit) {
+#pragma unroll
+  for (int own = 0; own < Config::kTiling.own_pieces(); ++own) {
+    const int index = own * Config::kTiling.threads() + static_cast<int>(threadIdx.x);
+    const auto piece = Piece<Config>::at(index);
+    if (piece.role != Role::kNone) visit(own, index, piece);
+  }
+}
+
+}  // namespace kg::kv

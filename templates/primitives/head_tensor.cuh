@@ -1,0 +1,39 @@
+// Strided tensors, as kernel arguments describe them. The host includes this file too.
+#pragma once
+
+#include "primitives/integers.cuh"
+
+namespace kg {
+
+// Strides are in bytes.
+struct HeadTensor {
+  u64 address;
+  i64 token_stride;
+  i64 head_stride;
+
+  constexpr u64 at(u32 token, u32 head) const { return address + token * token_stride + head * head_stride; }
+  constexpr bool is_aligned_to(int bytes) const { return (address | token_stride | head_stride) % bytes == 0; }
+};
+
+// Packed keys or values are one long page.
+struct PagedTensor {
+  HeadTensor first_page;
+  i64 page_stride;
+};
+
+// A float for each head. With a stride of 0 all heads share one.
+struct HeadScales {
+  u64 address;
+  i64 stride;
+
+  constexpr u64 at(u32 head) const { return address + head * stride; }
+};
+
+struct Matrix {
+  u64 address;
+  i64 row_stride;
+
+  constexpr u64 row(u32 index) const { return address + index * row_stride; }
+};
+
+}  // namespace kg

@@ -1,0 +1,159 @@
+// Global memory by 64-bit address, shared memory by 32-bit address, and asynchronous copies between them.
+#pragma once
+
+#include "primitives/integers.cuh"
+
+namespace kg {
+
+// The unit of vector accesses, and of the swizzle.
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kCacheLineBytes = 128;
+
+struct alignas(16) Chunk {
+  u32 words[4];
+};
+
+struct alignas(8) Float2 {
+  float x, y;
+};
+
+struct alignas(16) Float4 {
+  float x, y, z, w;
+};
+
+inline u32 dynamic_shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared_bytes[];
+  return static_cast<u32>(__cvta_generic_to_shared(dynamic_shared_bytes));
+}
+
+// Global accesses are spelt in PTX. Through pointers NVRTC 13.0 may split a vector or lose its address space, and with
+// __cvta_global_to_generic it can loop for ever.
+template <class T>
+T load_global(u64 address, i64 index = 0) {
+  address += index * sizeof(T);
+  if constexpr (sizeof(T) == 16) {
+    Chunk bits;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.words[0]), "=r"(bits.words[1]), "=r"(bits.words[2]), "=r"(bits.words[3])
+                 : "l"(address));
+    return __builtin_bit_cast(T, bits);
+  } else if constexpr (sizeof(T) == 8) {
+    Float2 bits;
+    asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(bits.x), "=f"(bits.y) : "l"(address));
+    return __builtin_bit_cast(T, bits);
+  } else if constexpr (sizeof(T) == 4) {
+    u32 bits;
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(bits) : "l"(address));
+    return __builtin_bit_cast(T, bits);
+  } else {
+    u16 bits;
+    asm volatile("ld.global.b16 %0, [%1];" : "=h"(bits) : "l"(address));
+    return __builtin_bit_cast(T, bits);
+  }
+}
+
+template <class T>
+void store_global(u64 address, i64 index, const T& value) {
+  address += index * sizeof(T);
+  if constexpr (sizeof(T) == 16) {
+    const auto bits = __builtin_bit_cast(Chunk, value);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(bits.words[0]), "r"(bits.words[1]),
+                 "r"(bits.words[2]), "r"(bits.words[3]));
+  } else if constexpr (sizeof(T) == 8) {
+    const auto bits = __builtin_bit_cast(Float2, value);
+    asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(bits.x), "f"(bits.y));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(__builtin_bit_cast(u32, value)));
+  } else {
+    asm volatile("st.global.b16 [%0], %1;" ::"l"(address), "h"(__builtin_bit_cast(u16, value)));
+  }
+}
+
+template <class T>
+void store_global(u64 address, const T& value) {
+  store_global(address, 0, value);
+}
+
+// For data that no thread of this launch writes.
+template <class T>
+T read_constant(u64 address, i64 index) {
+  return __ldg(reinterpret_cast<const T*>(address) + index);
+}
+
+inline int read_index(u64 address, i64 index) { return read_constant<int>(address, index); }
+
+// An entry of a table of offsets, held to the rows that there are.
+inline int read_offset(u64 offsets, int index, int limit) { return clamped(read_index(offsets, index), 0, limit); }
+
+// Unless `aligned`, the address need only be even.
+inline Chunk read_chunk(u64 address, bool aligned) {
+  if (aligned) return load_global<Chunk>(address);
+  Chunk chunk;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    chunk.words[word] = load_global<u16>(address, 2 * word) | u32{load_global<u16>(address, 2 * word + 1)} << 16;
+  }
+  return chunk;
+}
+
+inline void prefetch_to_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+inline void store_shared(u32 address, u16 value) {
+  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(value) : "memory");
+}
+
+inline void store_shared(u32 address, Float2 value) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(value.x), "f"(value.y) : "memory");
+}
+
+inline void store_shared(u32 address, u32 value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+inline void store_shared(u32 address, Float4 value) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x), "f"(value.y), "f"(value.z),
+               "f"(value.w)
+               : "memory");
+}
+
+inline Float4 load_shared_chunk(u32 address) {
+  Float4 value;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
+
+inline float load_shared_float(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+inline Float2 load_shared_pair(u32 address) {
+  Float2 value;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
+  return value;
+}
+
+inline void store_shared(u32 address, const Chunk& chunk) { store_shared(address, __builtin_bit_cast(Float4, chunk)); }
+inline Chunk load_shared_bits(u32 address) { return __builtin_bit_cast(Chunk, load_shared_chunk(address)); }
+
+// Unless `valid`, it writes zeros and does not touch the source.
+inline void copy_chunk_async(u32 destination, u64 source, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? kChunkBytes : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies, which may be empty.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies; other threads see them only after a barrier.
+template <int kGroupsLeftInFlight>
+void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+}
+
+}  // namespace kg

@@ -1,0 +1,17 @@
+// The geometry of shared tiles, which the host needs too in order to size them.
+#pragma once
+
+#include "primitives/integers.cuh"
+
+namespace kg {
+
+// A shared tile of 16-bit values is a series of panels, each 128 bytes wide: one row of a panel fills all 32 banks.
+inline constexpr int kPanelBytes = 128;
+inline constexpr int kPanelColumns = 64;
+
+// A warp copies one panel of four rows with each instruction.
+inline constexpr int kRowsPerCopy = 4;
+
+constexpr int shared_tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * kPanelBytes; }
+
+}  // namespace kg

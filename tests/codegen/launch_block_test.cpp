@@ -1,0 +1,68 @@
+#include "codegen/launch_block.h"
+
+#include "tests/support/helpers.h"
+
+namespace kernelgen {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::size_t kKernels = 3;
+constexpr std::size_t kTensors = 5;
+
+LaunchBlock sample_block() {
+  return {
+      .launches = {{2, 700, {std::string(24, 'a'), {{0, 4}, {16, AddressSlot::kWorkspace}}}}, {0, 1, {"bytes", {}}}},
+      .workspace_bytes = std::uint64_t{1} << 33};
+}
+
+std::string bytes_of(const LaunchBlock& block) {
+  ByteWriter writer;
+  block.write(writer);
+  return writer.bytes();
+}
+
+LaunchBlock read_block(std::string_view bytes) {
+  ByteReader reader(bytes);
+  return LaunchBlock::read(reader, kKernels, kTensors);
+}
+
+std::string refusal(std::string_view bytes) {
+  return error_message(ErrorKind::kIo, [&] { read_block(bytes); });
+}
+
+TEST(LaunchBlock, SurvivesARoundTrip) {
+  for (const LaunchBlock& block : {sample_block(), LaunchBlock{}}) EXPECT_EQ(read_block(bytes_of(block)), block);
+}
+
+TEST(LaunchBlock, RefusesEveryTruncation) {
+  const std::string bytes = bytes_of(sample_block());
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_THAT(refusal(bytes.substr(0, size)), HasSubstr("cut short")) << size;
+  }
+}
+
+TEST(LaunchBlock, RefusesWhatWouldBeUnsafeToLaunch) {
+  const auto refusal_of = [](const KernelLaunch& launch) { return refusal(bytes_of(LaunchBlock{{launch}})); };
+  const std::string argument(24, 'a');
+  EXPECT_THAT(refusal_of({kKernels, 1, {argument}}), HasSubstr("outside the set"));
+  EXPECT_THAT(refusal_of({0, 1, {std::string(kMaxArgumentBytes + 1, 'a')}}), HasSubstr("too large"));
+  EXPECT_THAT(refusal_of({0, 1, {argument, {{17, 0}}}}), HasSubstr("out of range"));
+  EXPECT_THAT(refusal_of({0, 1, {argument, {{0, kTensors}}}}), HasSubstr("out of range"));
+}
+
+TEST(LaunchBlock, AFlippedBitIsRefusedOrReadAsItStands) {
+  const std::string bytes = bytes_of(sample_block());
+  for (std::size_t bit = 0; bit < 8 * bytes.size(); ++bit) {
+    std::string damaged = bytes;
+    damaged[bit / 8] = static_cast<char>(damaged[bit / 8] ^ (1 << bit % 8));
+    try {
+      EXPECT_TRUE(damaged.starts_with(bytes_of(read_block(damaged)))) << bit;
+    } catch (const Error& error) {
+      EXPECT_EQ(error.kind(), ErrorKind::kIo) << bit;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kernelgen
