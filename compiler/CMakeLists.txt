@@ -1,0 +1,12 @@
+kernelgen_library(compiler
+  SOURCES
+    cache_folder.cpp cache_format.cpp cache_listing.cpp compile_options.cpp compiler_build.cpp compression.cpp
+    cubin.cpp disk_cache.cpp file_system.cpp kernel.cpp kernel_cache.cpp nvrtc.cpp nvrtc_library.cpp nvrtc_search.cpp
+  USES kernelgen_support
+  PRIVATE_USES kernelgen_llvm)
+
+# Only a build that relies on the checkout's NVRTC loads code from there.
+if(EXISTS ${KERNELGEN_LOCAL_PACKAGES}/cuda13 OR EXISTS ${KERNELGEN_LOCAL_PACKAGES}/cuda12)
+  set_source_files_properties(nvrtc_search.cpp PROPERTIES
+    COMPILE_DEFINITIONS KERNELGEN_LOCAL_PACKAGES="${KERNELGEN_LOCAL_PACKAGES}")
+endif()

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+namespace kernelgen {
+
+inline constexpr std::string_view kKernelExtension = ".kernel";
+inline constexpr std::string_view kTableExtension = ".table";
+
+// Where a cache keeps its files. No file records a path, so the folder can be moved.
+struct CacheFolder {
+  std::filesystem::path path;
+  // The default folder is made for its user alone. One that was asked for follows the umask, so a team can share it.
+  bool is_default = false;
+
+  std::filesystem::path kernels() const { return path / "kernels"; }
+  std::filesystem::path tables() const { return path / "tables"; }
+
+  // A folder a key, with a file a compiler build: a lookup finds every build without asking NVRTC for its own.
+  std::filesystem::path builds_of(std::string_view key) const { return kernels() / key; }
+  std::filesystem::path kernel_file(std::string_view key, std::string_view build) const {
+    return (builds_of(key) / build) += kKernelExtension;
+  }
+  std::filesystem::path table_file(std::string_view key) const { return (tables() / key) += kTableExtension; }
+};
+
+// `requested` unless empty, else $KERNELGEN_CACHE_DIR, else $XDG_CACHE_HOME/kernelgen, else ~/.cache/kernelgen; nullopt
+// if none is set. The path is absolute, and need not exist.
+std::optional<CacheFolder> resolve_cache_folder(const std::filesystem::path& requested = {});
+
+// Explains a nullopt from resolve_cache_folder.
+inline constexpr std::string_view kNoCacheFolder =
+    "there is no cache folder, because KERNELGEN_CACHE_DIR, XDG_CACHE_HOME and HOME are all unset";
+
+}  // namespace kernelgen

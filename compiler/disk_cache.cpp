@@ -1,0 +1,118 @@
+#include "compiler/disk_cache.h"
+
+#include <algorithm>
+
+#include "compiler/cache_format.h"
+#include "compiler/compiler_build.h"
+#include "support/error.h"
+
+namespace kernelgen {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string ignoring(const fs::path& file, const Error& damage) {
+  return formatted("ignoring the cache file {}: {}", file.string(), damage.what());
+}
+
+CompiledKernel for_target(CompiledKernel kernel, const Target& target) {
+  if (*kernel.target != target) fail(ErrorKind::kIo, "its target is {}, not {}", kernel.target->name, target.name);
+  return kernel;
+}
+
+}  // namespace
+
+DiskCache::DiskCache(const KernelCacheOptions& options)
+    : folder_(resolve_cache_folder(options.folder)),
+      files_(options.files != nullptr ? *options.files : local_file_system()),
+      must_store_(options.must_store),
+      log_(options.log) {}
+
+std::optional<CompiledKernel> DiskCache::find_kernel(const Digest& key, const Target& target, int driver_version) {
+  if (!folder_) return std::nullopt;
+  const std::string name = key.hex();
+  std::vector<std::string> notices;
+  for (const std::string& build : loadable_builds(name, driver_version)) {
+    const fs::path file = folder_->kernel_file(name, build);
+    try {
+      if (const auto bytes = read(file)) return for_target(decode_kernel(*bytes, name, build), target);
+    } catch (const Error& damage) {
+      notices.push_back(ignoring(file, damage));
+    }
+  }
+  // Told only on a miss, since a damaged file of another build is never replaced and would be told for ever.
+  for (const std::string& notice : notices) log_.notice(notice);
+  return std::nullopt;
+}
+
+std::optional<std::string> DiskCache::find_table(const Digest& key) {
+  if (!folder_) return std::nullopt;
+  const fs::path file = folder_->table_file(key.hex());
+  try {
+    if (const auto bytes = read(file)) return decode_table(*bytes, key.hex());
+  } catch (const Error& damage) {
+    log_.notice(ignoring(file, damage));
+  }
+  return std::nullopt;
+}
+
+void DiskCache::store_kernel(const CompiledKernel& kernel) {
+  if (!folder_) return report_store_failure(kNoCacheFolder);
+  store(folder_->kernel_file(kernel.key.hex(), kernel.compiler_build), encode_kernel(kernel));
+}
+
+void DiskCache::store_table(const Digest& key, std::string_view bytes) {
+  if (!folder_) return report_store_failure(kNoCacheFolder);
+  store(folder_->table_file(key.hex()), encode_table(key, bytes));
+}
+
+std::string DiskCache::describe() const { return folder_ ? folder_->path.string() : std::string(kNoCacheFolder); }
+
+std::vector<std::string> DiskCache::loadable_builds(const std::string& key, int driver_version) {
+  std::vector<std::string> builds;
+  try {
+    for (const fs::path name : files_.list(folder_->builds_of(key))) {
+      const auto build = CompilerBuild::parse(name.stem().string());
+      if (name.extension() == kKernelExtension && build && driver_loads(driver_version, build->major)) {
+        builds.push_back(build->text());
+      }
+    }
+  } catch (const Error& error) {
+    report_unusable_folder(error.what());
+  }
+  std::ranges::sort(builds, std::greater(), CompilerBuild::parse);
+  return builds;
+}
+
+std::optional<std::string> DiskCache::read(const fs::path& file) {
+  try {
+    return files_.read(file);
+  } catch (const Error& error) {
+    report_unusable_folder(error.what());
+    return std::nullopt;
+  }
+}
+
+// Each store tries anew, because a full disk may have been cleared.
+void DiskCache::store(const fs::path& file, std::string_view bytes) {
+  try {
+    if (folder_->is_default) files_.make_folder(folder_->path, fs::perms::owner_all);
+    files_.make_folder(file.parent_path(), fs::perms::all);
+    files_.publish(file, bytes);
+  } catch (const Error& error) {
+    report_store_failure(error.what());
+  }
+}
+
+void DiskCache::report_store_failure(std::string_view reason) {
+  if (must_store_) fail(ErrorKind::kIo, "cannot store in the kernel cache: {}", reason);
+  report_unusable_folder(reason);
+}
+
+void DiskCache::report_unusable_folder(std::string_view reason) {
+  if (!folder_reported_.exchange(true)) {
+    log_.notice(formatted("the kernel cache cannot be used, so work goes on from memory: {}", reason));
+  }
+}
+
+}  // namespace kernelgen

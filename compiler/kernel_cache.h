@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "compiler/kernel.h"
+#include "support/log.h"
+
+namespace kernelgen {
+
+class FileSystem;
+
+enum class KernelOrigin : std::uint8_t { kCompiled, kDisk, kMemory };
+
+struct KernelCacheOptions {
+  // Empty: $KERNELGEN_CACHE_DIR, else $XDG_CACHE_HOME/kernelgen, else ~/.cache/kernelgen.
+  std::filesystem::path folder;
+  bool may_compile = true;
+  // Whether a folder that cannot be written is an error. Otherwise it is one notice, and work goes on from memory.
+  bool must_store = false;
+  Log log;
+  FileSystem* files = nullptr;  // null for the real one; it must outlive the cache
+};
+
+// Finds a kernel in memory, then on disk, and compiles it only if both miss. Thread-safe: threads that want the same
+// kernel share one compile, and a compile never holds up a request for another kernel.
+class KernelCache {
+ public:
+  struct Found {
+    std::shared_ptr<const CompiledKernel> kernel;
+    KernelOrigin origin;
+  };
+
+  explicit KernelCache(KernelCacheOptions options);
+  ~KernelCache();
+
+  // `driver_version` (12080 for CUDA 12.8) rules out entries that the driver cannot load; 0 takes any.
+  Found obtain(const KernelSource& source, const Target& target, int driver_version = 0);
+
+  // Tables are opaque bytes kept beside the kernels. A missing or damaged one is nullopt.
+  std::optional<std::string> read_table(const Digest& key);
+  void write_table(const Digest& key, std::string_view bytes);
+
+  std::uint64_t compile_count() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "support/target.h"
+
+namespace kernelgen {
+
+// NVRTC's C interface, declared here so that building needs none of its files.
+struct NvrtcLibrary {
+  using Program = struct NvrtcProgram*;
+  using Status = int;
+  using SizeGetter = Status (*)(Program, std::size_t*);
+  using BytesGetter = Status (*)(Program, char*);
+  static constexpr Status kSuccess = 0;
+  static constexpr Status kInvalidOption = 5;
+
+  static NvrtcLibrary open(int driver_version);
+
+  void check(Status status) const;
+  void require_target(const Target& target) const;
+
+  std::string path;
+  int major = 0;
+  int minor = 0;
+
+  Status (*version)(int* major, int* minor) = nullptr;
+  const char* (*error_string)(Status) = nullptr;
+  Status (*architecture_count)(int*) = nullptr;
+  Status (*architectures)(int*) = nullptr;
+  Status (*create_program)(Program*, const char* source, const char* name, int header_count, const char* const* texts,
+                           const char* const* paths) = nullptr;
+  Status (*destroy_program)(Program*) = nullptr;
+  Status (*compile_program)(Program, int option_count, const char* const* options) = nullptr;
+  SizeGetter log_size = nullptr;
+  BytesGetter log = nullptr;
+  SizeGetter ptx_size = nullptr;
+  BytesGetter ptx = nullptr;
+  SizeGetter cubin_size = nullptr;
+  BytesGetter cubin = nullptr;
+};
+
+}  // namespace kernelgen

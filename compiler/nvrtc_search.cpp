@@ -1,0 +1,100 @@
+#include "compiler/nvrtc_search.h"
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "compiler/compiler_build.h"
+#include "support/environment.h"
+#include "support/error.h"
+
+namespace kernelgen {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Release {
+  int major;
+  std::string_view pip_package;
+  std::string_view pip_folder;  // under site-packages
+
+  std::string file_name() const { return formatted("libnvrtc.so.{}", major); }
+};
+
+constexpr std::array kReleases = {
+    Release{13, "nvidia-cuda-nvrtc", "nvidia/cu13/lib"},
+    Release{12, "nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib"},
+};
+
+std::vector<Release> releases_for(int driver_version) {
+  std::vector<Release> releases;
+  for (const Release& release : kReleases) {
+    if (driver_loads(driver_version, release.major)) releases.push_back(release);
+  }
+  if (releases.empty()) {
+    fail(ErrorKind::kUnavailable, "the NVIDIA driver supports CUDA {}.{}, but kernels need CUDA {} or newer; update it",
+         driver_version / 1000, driver_version % 1000 / 10, kReleases.back().major);
+  }
+  return releases;
+}
+
+std::vector<fs::path> folders_named_by(std::initializer_list<const char*> variables) {
+  std::vector<fs::path> folders;
+  for (const char* variable : variables) {
+    if (const auto value = environment_value(variable)) folders.emplace_back(*value);
+  }
+  return folders;
+}
+
+std::vector<fs::path> site_packages() {
+  std::vector<fs::path> folders;
+  for (const fs::path& prefix : folders_named_by({"VIRTUAL_ENV", "CONDA_PREFIX"})) {
+    std::error_code ended;
+    for (fs::directory_iterator entry(prefix / "lib", ended); entry != fs::directory_iterator();
+         entry.increment(ended)) {
+      if (entry->path().filename().string().starts_with("python3")) folders.push_back(entry->path() / "site-packages");
+    }
+  }
+  return folders;
+}
+
+std::vector<fs::path> folders_to_search(const Release& release) {
+  std::vector<fs::path> folders = {""};  // the loader's path
+  for (const fs::path& toolkit : folders_named_by({"CUDA_HOME", "CUDA_PATH"})) folders.push_back(toolkit / "lib64");
+  folders.emplace_back("/usr/local/cuda/lib64");
+#ifdef KERNELGEN_LOCAL_PACKAGES
+  folders.push_back(fs::path(KERNELGEN_LOCAL_PACKAGES) / formatted("cuda{}", release.major) / release.pip_folder);
+#endif
+  for (const fs::path& packages : site_packages()) folders.push_back(packages / release.pip_folder);
+  for (const fs::path& prefix : folders_named_by({"CONDA_PREFIX"})) folders.push_back(prefix / "lib");
+  return folders;
+}
+
+}  // namespace
+
+std::vector<std::string> nvrtc_candidates(int driver_version) {
+  const auto chosen = environment_value("KERNELGEN_NVRTC");
+  std::error_code not_a_folder;
+  if (chosen && !fs::is_directory(*chosen, not_a_folder)) return {*chosen};
+
+  std::vector<std::string> candidates;
+  for (const Release& release : releases_for(driver_version)) {
+    for (const fs::path& folder : chosen ? std::vector<fs::path>{*chosen} : folders_to_search(release)) {
+      const std::string candidate = folder / release.file_name();
+      if (std::ranges::count(candidates, candidate) == 0) candidates.push_back(candidate);
+    }
+  }
+  return candidates;
+}
+
+std::string nvrtc_advice(int driver_version) {
+  const Release best = releases_for(driver_version).front();
+  const std::string_view override_note =
+      environment_value("KERNELGEN_NVRTC") ? "KERNELGEN_NVRTC is set, so no other place was tried. " : "";
+  return formatted(
+      "{}To get NVRTC, install the CUDA {} toolkit, or run `pip install {}` in the active virtual environment. "
+      "If it is elsewhere, set KERNELGEN_NVRTC to the path of {}.",
+      override_note, best.major, best.pip_package, best.file_name());
+}
+
+}  // namespace kernelgen

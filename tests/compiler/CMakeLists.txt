@@ -1,0 +1,2 @@
+kernelgen_test(compiler SOURCES cache_faults_test.cpp kernel_cache_test.cpp nvrtc_test.cpp USES kernelgen_compiler)
+target_compile_definitions(compiler_tests PRIVATE KERNELGEN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "compiler/cache_folder.h"
+#include "compiler/kernel_cache.h"
+#include "tests/compiler/small_kernel.h"
+#include "tests/support/helpers.h"
+
+namespace kernelgen {
+
+// An empty cache folder, and options for it that collect the notices. Each new KernelCache stands for a new process.
+class CacheTest : public testing::Test {
+ protected:
+  CacheTest() {
+    options.folder = folder.path;
+    options.log.callback = [this](LogLevel level, const std::string& message) {
+      const std::lock_guard lock(mutex_);
+      if (level == LogLevel::kNotice) notices.push_back(message);
+    };
+  }
+
+  KernelCache::Found obtain_anew(int driver_version = 0) const {
+    return KernelCache(options).obtain(small_kernel(), target, driver_version);
+  }
+
+  std::filesystem::path file_of(const CompiledKernel& kernel) const {
+    return folder.kernel_file(kernel.key.hex(), kernel.compiler_build);
+  }
+
+  const Target& target = default_target();
+  const Digest table_key = digest_of({"table"});
+  const TemporaryFolder scratch;
+  const CacheFolder folder{.path = scratch / "cache"};
+  KernelCacheOptions options;
+  std::vector<std::string> notices;
+
+ private:
+  std::mutex mutex_;
+};
+
+}  // namespace kernelgen
