@@ -1,0 +1,55 @@
+#pragma once
+
+#include <kernelgen/kernelgen.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string_view>
+
+#include "codegen/launch_block.h"
+#include "specs/signature.h"
+
+namespace kernelgen {
+
+// By position in the signature, or AddressSlot::kWorkspace. Only those of the tensors that a call gives are set.
+using CallAddresses = std::array<std::uint64_t, kMaxTensors + 1>;
+
+inline std::uint64_t address_of(const kernelgen_tensor& tensor) {
+  return reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
+}
+
+// A negative hint has a bucket that no valid one has.
+inline std::uint32_t hint_bucket(std::int64_t hint) {
+  if (hint <= 0) return hint == 0 ? 0 : UINT32_MAX;
+  return std::bit_ceil(static_cast<std::uint32_t>(std::min<std::int64_t>(hint, 1 << 30)));
+}
+
+// That of its first tensor. Refuses a call that has none.
+kernelgen_device device_of(const kernelgen_call& call);
+
+// A call's named tensors put in signature order, and split into shape and addresses. It checks only what it must to
+// build the shape; planning checks the rest.
+class BoundCall {
+ public:
+  BoundCall(const Signature& signature, const kernelgen_call& call);
+
+  const Signature& signature() const { return signature_; }
+  const CallShape& shape() const { return shape_; }
+  std::string_view shape_bytes() const { return shape_.bytes(signature_.size()); }
+  kernelgen_device device() const { return device_; }
+
+  const CallAddresses& addresses() const { return addresses_; }
+  std::uint64_t address(std::size_t source) const { return addresses_[source]; }
+
+ private:
+  void bind(std::size_t position, const kernelgen_tensor& tensor);
+
+  const Signature& signature_;
+  kernelgen_device device_;
+  CallShape shape_{};
+  CallAddresses addresses_{};
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,93 @@
+#include "runtime/device_program.h"
+
+#include <future>
+#include <numeric>
+
+#include "codegen/planner.h"
+#include "runtime/kernel_loader.h"
+#include "support/error.h"
+
+namespace kernelgen {
+
+std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<const GeneratedKernel> kernels,
+                                               std::span<const std::uint32_t> chosen, const Target& target,
+                                               int driver_version) {
+  std::vector<std::future<KernelCache::Found>> pending;
+  pending.reserve(chosen.size());
+  for (const std::uint32_t index : chosen) {
+    pending.push_back(std::async(std::launch::async | std::launch::deferred,
+                                 [&, index] { return cache.obtain(kernels[index].source, target, driver_version); }));
+  }
+  std::vector<KernelCache::Found> found;
+  found.reserve(chosen.size());
+  for (auto& result : pending) found.push_back(result.get());
+  return found;
+}
+
+DeviceProgram::DeviceProgram(Engine& engine, const Spec& spec, Device device, std::uint64_t context_id)
+    : engine_(engine),
+      spec_(spec),
+      driver_(*device.driver),
+      context_id_(context_id),
+      properties_(properties_of(device)),
+      target_(engine.target_for(properties_)),
+      kernels_(kernel_set(spec, target_)),
+      table_(engine.kernels(), spec, target_, kernels_),
+      residents_(kernels_.size()) {}
+
+DeviceProgram::Plan DeviceProgram::plan(const CallShape& shape) const {
+  const LaunchBlock* stored = table_.find(properties_.sm_count, shape.bytes(spec_.signature.size()));
+  if (stored != nullptr) return {*stored, true};
+  return {plan_launch(spec_, machine(), shape), false};
+}
+
+// Reads the table afresh, to keep what other processes have added meanwhile.
+void DeviceProgram::store(const CallShape& shape) const {
+  LaunchTable(engine_.kernels(), spec_, target_, kernels_)
+      .store(properties_.sm_count, shape.bytes(spec_.signature.size()), plan(shape).block);
+}
+
+void DeviceProgram::load_all() {
+  std::vector<std::uint32_t> all(kernels_.size());
+  std::iota(all.begin(), all.end(), 0);
+  load(missing_among(std::move(all)));
+}
+
+void DeviceProgram::load_for(const LaunchBlock& block, CUstream stream) {
+  std::vector<std::uint32_t> needed;
+  needed.reserve(block.launches.size());
+  for (const KernelLaunch& launch : block.launches) needed.push_back(launch.kernel);
+  const std::vector<std::uint32_t> missing = missing_among(std::move(needed));
+  if (missing.empty()) return;
+  if (driver_.is_capturing(stream)) {
+    refuse("{} is not loaded, and cannot be while the stream is being captured; call kernelgen_prepare first",
+           kernels_[missing.front()].source.name);
+  }
+  load(missing);
+}
+
+DeviceProgram::Resident DeviceProgram::resident(std::uint32_t kernel) const {
+  const std::lock_guard lock(mutex_);
+  return residents_[kernel];
+}
+
+std::vector<std::uint32_t> DeviceProgram::missing_among(std::vector<std::uint32_t> kernels) const {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(kernels, [&](std::uint32_t kernel) { return residents_[kernel].loaded.function != nullptr; });
+  return kernels;
+}
+
+void DeviceProgram::load(std::span<const std::uint32_t> kernels) {
+  const int driver_version = driver_.is_simulator() ? 0 : properties_.driver_version;
+  const auto found = obtain_kernels(engine_.kernels(), kernels_, kernels, target_, driver_version);
+  for (std::size_t i = 0; i < kernels.size(); ++i) {
+    const GeneratedKernel& kernel = kernels_[kernels[i]];
+    CUfunction function = load_kernel(driver_, context_id_, *found[i].kernel, kernel.shared_bytes);
+    const std::lock_guard lock(mutex_);
+    Resident& resident = residents_[kernels[i]];
+    if (resident.loaded.function != nullptr) continue;
+    resident = {found[i], {function, kernel.source.name.c_str(), kernel.threads, kernel.shared_bytes}};
+  }
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/engine.h"
+#include "runtime/launch_table.h"
+#include "runtime/ready_launch.h"
+
+namespace kernelgen {
+
+// Finds or compiles the chosen members of a kernel set, side by side. Results are in the order of `chosen`.
+std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<const GeneratedKernel> kernels,
+                                               std::span<const std::uint32_t> chosen, const Target& target,
+                                               int driver_version);
+
+// An operator's kernel set and stored launch blocks in one CUDA context, which must be current. Thread-safe.
+class DeviceProgram {
+ public:
+  struct Resident {
+    KernelCache::Found found;
+    LoadedKernel loaded;
+  };
+  struct Plan {
+    LaunchBlock block;
+    bool from_disk;
+  };
+
+  DeviceProgram(Engine& engine, const Spec& spec, Device device, std::uint64_t context_id);
+
+  Machine machine() const { return {target_, properties_.sm_count}; }
+
+  // Does no I/O.
+  Plan plan(const CallShape& shape) const;
+  void store(const CallShape& shape) const;
+
+  void load_all();
+  // Loads the block's kernels that are not there yet. That is refused while `stream` is being captured.
+  void load_for(const LaunchBlock& block, CUstream stream);
+  // For a kernel that has been loaded.
+  Resident resident(std::uint32_t kernel) const;
+
+ private:
+  std::vector<std::uint32_t> missing_among(std::vector<std::uint32_t> kernels) const;
+  void load(std::span<const std::uint32_t> kernels);
+
+  Engine& engine_;
+  const Spec& spec_;
+  const Driver& driver_;
+  std::uint64_t context_id_;
+  DeviceProperties properties_;
+  const Target& target_;
+  std::vector<GeneratedKernel> kernels_;
+  LaunchTable table_;
+  mutable std::mutex mutex_;  // never held through a compile or a load
+  std::vector<Resident> residents_;
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <kernelgen/kernelgen.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "compiler/kernel_cache.h"
+#include "runtime/device.h"
+#include "specs/spec.h"
+
+namespace kernelgen {
+
+class LoadedOperator;
+
+struct EngineOptions {
+  KernelCacheOptions cache;
+  const Target* target = nullptr;  // null: each GPU's own, and the default target on the simulator
+  int sm_count = 0;                // of the simulated GPU; 0: that of the target's usual card
+  bool check_metadata = false;
+  const Driver* gpu_driver = nullptr;  // null: the installed driver
+};
+
+// What stands behind a kernelgen_context: the options, the kernel cache and the operators in use.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  // KERNELGEN_NO_COMPILE and KERNELGEN_CHECK are read here. Operators need the engine to be held by a shared_ptr.
+  explicit Engine(EngineOptions options);
+
+  // Equal specs give the same operator.
+  std::shared_ptr<LoadedOperator> load(Spec spec);
+
+  // Host memory belongs to the simulator.
+  Device device_for(kernelgen_device device) const;
+  // The target of the options if there is one, provided that the GPU can run it; else the GPU's best.
+  const Target& target_for(const DeviceProperties& gpu) const;
+
+  const EngineOptions& options() const { return options_; }
+  KernelCache& kernels() { return kernels_; }
+
+ private:
+  EngineOptions options_;
+  KernelCache kernels_;
+  Device simulator_;
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<LoadedOperator>> operators_;  // by canonical spec
+};
+
+}  // namespace kernelgen

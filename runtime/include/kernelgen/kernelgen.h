@@ -1,0 +1,157 @@
+/* kernelgen's C API: load a spec, prepare its kernels, ask for the workspace size, launch.
+ *
+ * Every function is thread-safe. The library prints nothing, never exits and lets no exception out.
+ * Structs that begin with struct_size may grow: zero them, and set struct_size to their sizeof. */
+#ifndef KERNELGEN_KERNELGEN_H
+#define KERNELGEN_KERNELGEN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define KERNELGEN_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum kernelgen_status {
+  KERNELGEN_OK = 0,
+  KERNELGEN_BAD_INPUT = 1,   /* a spec, tensor or option is wrong; nothing was launched */
+  KERNELGEN_UNAVAILABLE = 2, /* NVRTC, the driver or a GPU is missing */
+  KERNELGEN_NOT_CACHED = 3,  /* a kernel is not in the cache, and compiling is switched off */
+  KERNELGEN_COMPILE_FAILED = 4,
+  KERNELGEN_DEVICE_FAILED = 5, /* the driver or the simulator reported a fault */
+  KERNELGEN_IO_FAILED = 6,
+  KERNELGEN_INTERNAL = 7,
+  KERNELGEN_OUT_OF_MEMORY = 8 /* a KV pool's budget or its device is full; no page or sequence has changed */
+} kernelgen_status;
+
+/* Why this thread's last failed call failed. Valid until its next failure. */
+KERNELGEN_API const char* kernelgen_last_error(void);
+
+/* Such as "0.1.0". */
+KERNELGEN_API const char* kernelgen_version(void);
+
+/* Tensors. The layouts and codes are DLPack's, so a DLTensor* may be cast to a kernelgen_tensor*. */
+
+enum { KERNELGEN_DEVICE_HOST = 1, /* runs on the simulator */ KERNELGEN_DEVICE_CUDA = 2 };
+
+typedef struct kernelgen_device {
+  int32_t type;
+  int32_t index;
+} kernelgen_device;
+
+enum {
+  KERNELGEN_TYPE_INT = 0,
+  KERNELGEN_TYPE_UINT = 1,
+  KERNELGEN_TYPE_FLOAT = 2,
+  KERNELGEN_TYPE_BFLOAT = 4,
+  KERNELGEN_TYPE_BOOL = 6,
+  KERNELGEN_TYPE_FLOAT8_E4M3FN = 10
+};
+
+typedef struct kernelgen_dtype {
+  uint8_t code;
+  uint8_t bits;
+  uint16_t lanes; /* always 1 */
+} kernelgen_dtype;
+
+typedef struct kernelgen_tensor {
+  void* data;
+  kernelgen_device device;
+  int32_t ndim;
+  kernelgen_dtype dtype;
+  const int64_t* shape;
+  const int64_t* strides; /* in elements; NULL for a dense row-major tensor */
+  uint64_t byte_offset;
+} kernelgen_tensor;
+
+/* A context holds the caches and the options. One serves all devices and threads of a process. */
+
+typedef struct kernelgen_context kernelgen_context;
+
+enum {
+  KERNELGEN_LOG_PROGRESS = 0, /* normal work that takes a while, such as a compile */
+  KERNELGEN_LOG_NOTICE = 1    /* something is amiss, and work goes on */
+};
+
+/* May be called from any thread. */
+typedef void (*kernelgen_log_callback)(void* user_data, int32_t level, const char* message);
+
+enum {
+  KERNELGEN_FLAG_NO_COMPILE = 1,    /* a cache miss is an error; KERNELGEN_NO_COMPILE=1 does the same */
+  KERNELGEN_FLAG_CHECK_METADATA = 2 /* each launch reads its metadata back and checks it; so does KERNELGEN_CHECK=1 */
+};
+
+typedef struct kernelgen_options {
+  size_t struct_size;
+  const char* cache_dir; /* NULL: $KERNELGEN_CACHE_DIR, else kernelgen/ in the user's cache folder */
+  const char* arch;      /* such as "sm_90"; NULL: each GPU's own, and sm_90a on the simulator */
+  int32_t sm_count;      /* of the simulated GPU; 0: that of the target's usual card */
+  uint32_t flags;
+  kernelgen_log_callback log;
+  void* log_user_data;
+} kernelgen_options;
+
+/* `options` may be NULL. */
+KERNELGEN_API kernelgen_status kernelgen_context_create(const kernelgen_options* options, kernelgen_context** context);
+
+/* Its operators go on working until they are destroyed. */
+KERNELGEN_API void kernelgen_context_destroy(kernelgen_context* context);
+
+/* An operator is a loaded spec. Loading compiles nothing, and equal specs share their kernels and launch blocks. */
+
+typedef struct kernelgen_operator kernelgen_operator;
+
+KERNELGEN_API kernelgen_status kernelgen_operator_from_json(kernelgen_context* context, const char* json, size_t length,
+                                                            kernelgen_operator** op);
+KERNELGEN_API kernelgen_status kernelgen_operator_from_file(kernelgen_context* context, const char* path,
+                                                            kernelgen_operator** op);
+
+/* Kernels stay loaded until the process ends, so captured graphs outlive their operator. */
+KERNELGEN_API void kernelgen_operator_destroy(kernelgen_operator* op);
+
+/* Finds or compiles every kernel that the operator can ever launch, and loads them on `device`: into the thread's
+ * current CUDA context if that is on the device, else into the device's primary context. After it no launch compiles,
+ * loads or reads a file. Required before stream capture; otherwise a launch loads what it needs. */
+KERNELGEN_API kernelgen_status kernelgen_prepare(kernelgen_operator* op, kernelgen_device device);
+
+typedef struct kernelgen_limits {
+  size_t struct_size;
+  int64_t max_tokens;    /* in one call */
+  int64_t max_sequences; /* in one call */
+  int64_t max_kv_len;    /* of one sequence */
+} kernelgen_limits;
+
+/* A workspace size that serves every call within `limits`. */
+KERNELGEN_API kernelgen_status kernelgen_workspace_size(kernelgen_operator* op, kernelgen_device device,
+                                                        const kernelgen_limits* limits, size_t* bytes);
+
+typedef struct kernelgen_argument {
+  const char* name;
+  const kernelgen_tensor* tensor; /* NULL leaves an optional tensor out */
+} kernelgen_argument;
+
+typedef struct kernelgen_call {
+  size_t struct_size;
+  const kernelgen_argument* arguments; /* inputs and outputs, in any order, all on one device */
+  size_t argument_count;
+  void* stream; /* a CUstream or cudaStream_t; NULL is the legacy default stream */
+  /* On the tensors' device, aligned to 256 bytes. It may hold any bits, and keeps nothing between calls. Calls that
+   * can run at the same time need one each. */
+  void* workspace;
+  size_t workspace_bytes;
+  /* Hints that affect speed only; 0 for none. */
+  int64_t max_q_len;
+  int64_t max_kv_len;
+} kernelgen_call;
+
+/* Queues the operator's kernels on the stream, and keeps no pointer into `call`. It never synchronises, allocates
+ * device memory or copies, so it can be captured in a graph. Host tensors run on the simulator before it returns. */
+KERNELGEN_API kernelgen_status kernelgen_launch(kernelgen_operator* op, const kernelgen_call* call);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,184 @@
+/* kernelgen's KV memory: a pool that owns pages, and a sequence cache that gives them meaning.
+ *
+ * The rules at the top of kernelgen.h hold. A call that fails changes no page and no sequence. A page that is released
+ * may be handed out again at once, so all work on a pool belongs on one stream, or on streams that the caller orders.
+ * That work must have finished before the pool or a cache is destroyed. */
+#ifndef KERNELGEN_KV_H
+#define KERNELGEN_KV_H
+
+#include "kernelgen/kernelgen.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Layers. */
+
+enum {
+  KERNELGEN_KV_PAGED = 0,    /* a page holds page_size tokens */
+  KERNELGEN_KV_RECURRENT = 1 /* a page is one state slot, which holds a whole sequence */
+};
+
+typedef struct kernelgen_kv_format {
+  const char* name; /* such as "k_cache" */
+  kernelgen_dtype dtype;
+  int32_t ndim;         /* 1 to 3 */
+  const int64_t* shape; /* of one page, such as {page_size, num_kv_heads, head_dim} */
+} kernelgen_kv_format;
+
+/* Give either `op` or the fields after it. */
+typedef struct kernelgen_kv_layer {
+  size_t struct_size;
+  const kernelgen_operator* op; /* the one that reads the layer's cache; its spec gives the rest */
+  const kernelgen_kv_format* tensors;
+  size_t tensor_count;
+  int32_t kind;
+  int64_t window; /* a paged layer's sliding_window; 0 for none */
+} kernelgen_kv_layer;
+
+/* A pool. Layers of the same kind and window form a group, and a page number means that page in each of them. Groups
+ * are numbered from 0 in the order of their first layers. */
+
+typedef struct kernelgen_kv_pool kernelgen_kv_pool;
+
+typedef struct kernelgen_kv_pool_options {
+  size_t struct_size;
+  kernelgen_device device;
+  const kernelgen_kv_layer* layers;
+  size_t layer_count;
+  int64_t page_size;    /* in tokens */
+  int64_t budget_bytes; /* the most memory that all groups together may map */
+} kernelgen_kv_pool_options;
+
+/* Reserves addresses for the whole budget, and maps memory for one page of each group. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_create(kernelgen_context* context,
+                                                        const kernelgen_kv_pool_options* options,
+                                                        kernelgen_kv_pool** pool);
+
+/* Its caches go on working until they are destroyed. */
+KERNELGEN_API void kernelgen_kv_pool_destroy(kernelgen_kv_pool* pool);
+
+/* A layer's tensor, for kernelgen_launch. It belongs to the pool and never changes. Its first dimension counts every
+ * page that the budget could hold; only allocated pages may be touched. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool* pool, int32_t layer, const char* name,
+                                                        const kernelgen_tensor** tensor);
+
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_group(kernelgen_kv_pool* pool, int32_t layer, int32_t* group);
+
+/* Writes the numbers of `count` pages, which hold any bits and have one reference each. It grows the pool if it must.
+ * It waits for `stream` only if it has to take idle memory from another group. Not for use during stream capture. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_allocate(kernelgen_kv_pool* pool, int32_t group, int32_t* pages,
+                                                          size_t count, void* stream);
+
+/* These add and drop a reference to each page. A page with none is free. Leave a cache's references to the cache. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_share(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages,
+                                                       size_t count);
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages,
+                                                         size_t count);
+
+/* Queues copies of page from[i] to page to[i], in order, for all layers of the group. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, const int32_t* from,
+                                                      const int32_t* to, size_t count, void* stream);
+
+typedef struct kernelgen_kv_usage {
+  size_t struct_size;
+  int64_t used_pages;
+  int64_t shared_pages; /* used pages that have more than one reference */
+  int64_t mapped_pages; /* used, or free without a growth */
+  int64_t used_bytes;
+  int64_t mapped_bytes;
+  int64_t growths;
+} kernelgen_kv_usage;
+
+enum { KERNELGEN_KV_ALL_GROUPS = -1 };
+
+/* Set usage->struct_size first. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, int32_t group,
+                                                       kernelgen_kv_usage* usage);
+
+/* A sequence cache. It numbers its sequences, and never uses a number again. */
+
+typedef struct kernelgen_kv_cache kernelgen_kv_cache;
+
+typedef struct kernelgen_kv_cache_options {
+  size_t struct_size;
+  int64_t max_sequences;      /* held at one time */
+  int64_t max_length;         /* of one sequence */
+  int64_t max_step_tokens;    /* new tokens in one step */
+  int64_t max_step_sequences; /* in one step; 0: max_sequences */
+  int64_t rewind_margin;      /* window layers can always go back this many tokens from the greatest length reached */
+} kernelgen_kv_cache_options;
+
+/* Prepares the one operator that the cache itself launches: {"op": "kv_copy_pages", "page_bytes": 64}. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool,
+                                                         const kernelgen_kv_cache_options* options,
+                                                         kernelgen_kv_cache** cache);
+
+/* Gives its pages back to the pool. */
+KERNELGEN_API void kernelgen_kv_cache_destroy(kernelgen_kv_cache* cache);
+
+/* Adds an empty sequence. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence);
+
+/* Its tokens, without those of a step that is still open. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache* cache, int64_t sequence, int64_t* length);
+
+/* The next four are refused while a step is open. */
+
+/* The child shares all of the parent's pages and state. A step copies what it would otherwise overwrite. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache* cache, int64_t parent, int64_t* child);
+
+/* Keeps the first `length` tokens. Refused if a window or a recurrent state no longer holds what the next token would
+ * need; 0 always works. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache* cache, int64_t sequence, int64_t length);
+
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache* cache, int64_t sequence);
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache);
+
+/* Steps: begin one, queue the layers, then commit or abandon it. Neither waits for the layers. */
+
+typedef struct kernelgen_kv_extension {
+  int64_t sequence;
+  int64_t new_tokens; /* may be 0 */
+} kernelgen_kv_extension;
+
+enum {
+  /* Recurrent layers update each state where it is, not in a copy. That saves the copy and its slot, but abandoning the
+   * step then loses the states of the sequences that it extended: they can only be removed or rewound to 0. */
+  KERNELGEN_KV_STEP_STATE_IN_PLACE = 1
+};
+
+typedef struct kernelgen_kv_step {
+  size_t struct_size;
+  const kernelgen_kv_extension* extensions; /* in the order of the batch; each sequence at most once */
+  size_t extension_count;
+  void* stream;
+  /* The sizes that the step's tensors are to have, such as those of a captured graph; 0: the step's own. */
+  int64_t padded_tokens;
+  int64_t padded_sequences;
+  uint64_t flags;
+} kernelgen_kv_step;
+
+/* Takes the pages that the step needs, and queues one upload that brings the step's tensors up to date. Refused during
+ * stream capture: capture only the layers, and begin a step before each replay. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_begin(kernelgen_kv_cache* cache, const kernelgen_kv_step* step);
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache* cache);
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache);
+
+/* A tensor of a layer, for kernelgen_launch: one of the pool's, or one of the step's.
+ *
+ *   any layer   cu_seqlens (also as cu_seqlens_q), seq_lens, positions
+ *   paged       slot_mapping, block_table
+ *   recurrent   state_indices, has_state
+ *
+ * It belongs to the cache, and its address and strides never change. Each begin sets the first dimension of a step's
+ * tensor to that step's size; until then it is the maximum. Past the step's own size lies padding, up to the maximum.
+ */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_tensor(kernelgen_kv_cache* cache, int32_t layer, const char* name,
+                                                         const kernelgen_tensor** tensor);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,193 @@
+#include <kernelgen/kv.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+#include "runtime/c_boundary.h"
+#include "runtime/kv/sequence_cache.h"
+
+struct kernelgen_kv_pool {
+  std::shared_ptr<kernelgen::kv::Pool> shared;
+};
+
+struct kernelgen_kv_cache : kernelgen::kv::SequenceCache {
+  using SequenceCache::SequenceCache;
+};
+
+namespace kernelgen {
+
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_layer> = offsetof(kernelgen_kv_layer, window) + sizeof(std::int64_t);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_pool_options> =
+    offsetof(kernelgen_kv_pool_options, budget_bytes) + sizeof(std::int64_t);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_usage> = offsetof(kernelgen_kv_usage, growths) + sizeof(std::int64_t);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> =
+    offsetof(kernelgen_kv_cache_options, rewind_margin) + sizeof(std::int64_t);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_step> = offsetof(kernelgen_kv_step, flags) + sizeof(std::uint64_t);
+
+namespace {
+
+template <class T>
+std::span<T> array_of(T* first, std::size_t count, std::string_view name) {
+  return {count == 0 ? first : required(first, name), count};
+}
+
+kv::Layer read_layer(const kernelgen_kv_layer* given, std::int64_t page_size, const std::string& origin) {
+  const kernelgen_kv_layer layer = read_versioned(given, origin);
+  if (layer.op == nullptr) return kv::layer_of(layer, origin);
+  if (layer.tensors != nullptr || layer.tensor_count != 0 || layer.kind != 0 || layer.window != 0) {
+    refuse("{}: has an op, so tensors, kind and window must be left zero", origin);
+  }
+  return kv::layer_of(layer.op->loaded->spec(), page_size, origin);
+}
+
+// The array's stride is the size that the struct has for the caller.
+std::vector<kv::Layer> read_layers(const kernelgen_kv_pool_options& options) {
+  std::vector<kv::Layer> layers;
+  for (std::size_t index = 0; index < options.layer_count; ++index) {
+    const std::size_t stride = checked_struct_size(options.layers, "layers");
+    const std::byte* given = reinterpret_cast<const std::byte*>(options.layers) + index * stride;
+    layers.push_back(read_layer(reinterpret_cast<const kernelgen_kv_layer*>(given), options.page_size,
+                                formatted("layers[{}]", index)));
+  }
+  return layers;
+}
+
+kv::Pool& pool_of(kernelgen_kv_pool* pool) { return *required(pool, "pool")->shared; }
+
+// The place for a result is checked first, so that a call that is refused has done nothing.
+template <class Result, class Work>
+kernelgen_status guarded_result(Result* place, std::string_view name, Work work) {
+  return guarded([&] {
+    required(place, name);
+    *place = work();
+  });
+}
+
+}  // namespace
+}  // namespace kernelgen
+
+using kernelgen::array_of;
+using kernelgen::guarded;
+using kernelgen::guarded_result;
+using kernelgen::pool_of;
+using kernelgen::read_versioned;
+using kernelgen::required;
+
+kernelgen_status kernelgen_kv_pool_create(kernelgen_context* context, const kernelgen_kv_pool_options* options,
+                                          kernelgen_kv_pool** pool) {
+  return guarded([&] {
+    *required(pool, "pool") = nullptr;
+    const kernelgen_kv_pool_options given = read_versioned(options, "options");
+    *pool = new kernelgen_kv_pool{std::make_shared<kernelgen::kv::Pool>(required(context, "context")->engine,
+                                                                        given.device, kernelgen::read_layers(given),
+                                                                        given.page_size, given.budget_bytes)};
+  });
+}
+
+void kernelgen_kv_pool_destroy(kernelgen_kv_pool* pool) { delete pool; }
+
+kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool* pool, int32_t layer, const char* name,
+                                          const kernelgen_tensor** tensor) {
+  return guarded_result(tensor, "tensor", [&] {
+    return kernelgen::kv::find_view(pool_of(pool).tensors(layer), layer, required(name, "name"));
+  });
+}
+
+kernelgen_status kernelgen_kv_pool_group(kernelgen_kv_pool* pool, int32_t layer, int32_t* group) {
+  return guarded_result(group, "group", [&] { return pool_of(pool).group_of(layer); });
+}
+
+kernelgen_status kernelgen_kv_pool_allocate(kernelgen_kv_pool* pool, int32_t group, int32_t* pages, size_t count,
+                                            void* stream) {
+  return guarded([&] {
+    const std::span places = array_of(pages, count, "pages");
+    std::ranges::copy(pool_of(pool).allocate(group, std::ssize(places), static_cast<CUstream>(stream)), places.begin());
+  });
+}
+
+kernelgen_status kernelgen_kv_pool_share(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages, size_t count) {
+  return guarded([&] { pool_of(pool).share(group, array_of(pages, count, "pages")); });
+}
+
+kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages, size_t count) {
+  return guarded([&] { pool_of(pool).release(group, array_of(pages, count, "pages")); });
+}
+
+kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, const int32_t* from, const int32_t* to,
+                                        size_t count, void* stream) {
+  return guarded([&] {
+    pool_of(pool).copy(group, array_of(from, count, "from"), array_of(to, count, "to"), static_cast<CUstream>(stream));
+  });
+}
+
+kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, int32_t group, kernelgen_kv_usage* usage) {
+  return guarded([&] {
+    const std::size_t size = kernelgen::checked_struct_size(usage, "usage");
+    kernelgen_kv_usage found = pool_of(pool).usage(group);
+    found.struct_size = size;
+    std::memcpy(usage, &found, std::min(size, sizeof found));
+  });
+}
+
+kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool, const kernelgen_kv_cache_options* options,
+                                           kernelgen_kv_cache** cache) {
+  return guarded([&] {
+    *required(cache, "cache") = nullptr;
+    const kernelgen::DeviceScope scope(pool_of(pool).device());
+    *cache = new kernelgen_kv_cache(pool->shared, read_versioned(options, "options"));
+  });
+}
+
+void kernelgen_kv_cache_destroy(kernelgen_kv_cache* cache) { delete cache; }
+
+kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence) {
+  return guarded_result(sequence, "sequence", [&] { return required(cache, "cache")->add(); });
+}
+
+kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache* cache, int64_t sequence, int64_t* length) {
+  return guarded_result(length, "length", [&] { return required(cache, "cache")->length(sequence); });
+}
+
+kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache* cache, int64_t parent, int64_t* child) {
+  return guarded_result(child, "child", [&] { return required(cache, "cache")->fork(parent); });
+}
+
+kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache* cache, int64_t sequence, int64_t length) {
+  return guarded([&] { required(cache, "cache")->rewind(sequence, length); });
+}
+
+kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache* cache, int64_t sequence) {
+  return guarded([&] { required(cache, "cache")->remove(sequence); });
+}
+
+kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache) {
+  return guarded([&] { required(cache, "cache")->clear(); });
+}
+
+kernelgen_status kernelgen_kv_cache_begin(kernelgen_kv_cache* cache, const kernelgen_kv_step* step) {
+  return guarded([&] {
+    const kernelgen_kv_step given = read_versioned(step, "step");
+    if (given.extension_count != 0) required(given.extensions, "step.extensions");
+    required(cache, "cache")->begin(given);
+  });
+}
+
+kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache* cache) {
+  return guarded([&] { required(cache, "cache")->commit(); });
+}
+
+kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache) {
+  return guarded([&] { required(cache, "cache")->abandon(); });
+}
+
+kernelgen_status kernelgen_kv_cache_tensor(kernelgen_kv_cache* cache, int32_t layer, const char* name,
+                                           const kernelgen_tensor** tensor) {
+  return guarded_result(tensor, "tensor",
+                        [&] { return required(cache, "cache")->tensor(layer, required(name, "name")); });
+}

@@ -1,0 +1,23 @@
+#include "runtime/kv/view.h"
+
+#include <utility>
+
+namespace kernelgen::kv {
+
+View::View(kernelgen_device device, std::uint64_t address, DType dtype, std::vector<std::int64_t> sizes,
+           std::int64_t entry_bytes)
+    : sizes_(std::move(sizes)),
+      strides_(sizes_.size(), 1),
+      tensor_{.data = reinterpret_cast<void*>(address),  // NOLINT(*-no-int-to-ptr)
+              .device = device,
+              .ndim = static_cast<std::int32_t>(sizes_.size()),
+              .dtype = {info_of(dtype).dlpack_code, static_cast<std::uint8_t>(8 * bytes_of(dtype)), 1},
+              .shape = sizes_.data(),
+              .strides = strides_.data()} {
+  for (std::size_t dimension = sizes_.size() - 1; dimension > 1; --dimension) {
+    strides_[dimension - 1] = strides_[dimension] * sizes_[dimension];
+  }
+  strides_[0] = entry_bytes / bytes_of(dtype);
+}
+
+}  // namespace kernelgen::kv

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/kernel_set.h"
+#include "codegen/launch_block.h"
+#include "compiler/kernel_cache.h"
+
+namespace kernelgen {
+
+// The launch blocks of one spec and target that are kept on disk.
+class LaunchTable {
+ public:
+  static constexpr std::size_t kCapacity = 256;
+
+  // Reads the table. One that is missing or damaged, or that another planner or other kernels made, is empty.
+  LaunchTable(KernelCache& cache, const Spec& spec, const Target& target, std::span<const GeneratedKernel> kernels);
+
+  const LaunchBlock* find(int sm_count, std::string_view shape) const;
+
+  // Writes the table back with this block too; the oldest makes room. Of two writers at once one may lose its
+  // block, which costs only a plan.
+  void store(int sm_count, std::string_view shape, LaunchBlock block);
+
+ private:
+  struct Entry {
+    int sm_count;
+    std::string shape;
+    std::uint64_t shape_hash;
+    LaunchBlock block;
+  };
+
+  KernelCache& cache_;
+  Digest key_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace kernelgen

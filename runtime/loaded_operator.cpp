@@ -1,0 +1,138 @@
+#include "runtime/loaded_operator.h"
+
+#include <atomic>
+#include <numeric>
+#include <optional>
+
+#include "codegen/planner.h"
+#include "runtime/call_guards.h"
+#include "runtime/device_program.h"
+#include "runtime/launch_cache.h"
+#include "specs/shape_check.h"
+#include "support/in_range.h"
+
+namespace kernelgen {
+namespace {
+
+std::uint64_t next_serial() {
+  static std::atomic<std::uint64_t> last;
+  return ++last;
+}
+
+KernelReport report_on(const KernelCache::Found& found, int dynamic_shared_bytes) {
+  return {found.kernel, found.origin, found.kernel->resources.static_shared_bytes + dynamic_shared_bytes};
+}
+
+CUstream stream_of(const kernelgen_call& call) { return static_cast<CUstream>(call.stream); }
+
+ReadyLaunch make_ready(const BoundCall& call, DeviceProgram& program, CUstream stream) {
+  LaunchBlock block = program.plan(call.shape()).block;
+  program.load_for(block, stream);
+  std::vector<LoadedKernel> kernels;
+  kernels.reserve(block.launches.size());
+  for (const KernelLaunch& launch : block.launches) kernels.push_back(program.resident(launch.kernel).loaded);
+  return {CallView(call.signature(), call.shape()), std::move(block), std::move(kernels)};
+}
+
+}  // namespace
+
+LoadedOperator::LoadedOperator(std::shared_ptr<Engine> engine, Spec spec)
+    : engine_(std::move(engine)), spec_(std::move(spec)), serial_(next_serial()) {}
+
+LoadedOperator::~LoadedOperator() = default;
+
+std::vector<KernelReport> LoadedOperator::compile(const Target& target, int driver_version) {
+  const std::vector<GeneratedKernel> kernels = kernel_set(spec_, target);
+  std::vector<std::uint32_t> all(kernels.size());
+  std::iota(all.begin(), all.end(), 0);
+  const auto found = obtain_kernels(engine_->kernels(), kernels, all, target, driver_version);
+  std::vector<KernelReport> reports;
+  reports.reserve(all.size());
+  for (const std::uint32_t index : all) reports.push_back(report_on(found[index], kernels[index].shared_bytes));
+  return reports;
+}
+
+void LoadedOperator::prepare(kernelgen_device device) {
+  const Device chosen = engine_->device_for(device);
+  const DeviceScope scope(chosen);
+  program_for(chosen, scope).load_all();
+}
+
+std::size_t LoadedOperator::workspace_size(kernelgen_device device, const CallLimits& limits) {
+  in_range("max_tokens", limits.tokens, 0, kMaxCount);
+  in_range("max_sequences", limits.sequences, 0, kMaxCount);
+  in_range("max_kv_len", limits.kv_len, 0, kMaxCount);
+  const DeviceProperties properties = properties_of(engine_->device_for(device));
+  return workspace_bound(spec_, {engine_->target_for(properties), properties.sm_count}, limits);
+}
+
+// tools/benchmarks/launch-cost holds a hit to its budget of instructions.
+void LoadedOperator::launch(const kernelgen_call& call) {
+  const Device device = engine_->device_for(device_of(call));
+  const Driver& driver = *device.driver;
+  const DeviceScope scope(device);
+
+  LaunchCache& cache = LaunchCache::of_this_thread();
+  const LaunchCache::Key key({serial_, &driver, scope.context_id()}, call);
+  CallAddresses addresses;  // NOLINT(*-member-init): a hit sets those that are read
+  const ReadyLaunch* ready = cache.find(key, addresses);
+  if (ready == nullptr) {
+    const BoundCall bound(spec_.signature, call);
+    ready = &cache.insert(key, bound, make_ready(bound, program_for(device, scope), stream_of(call)));
+    addresses = bound.addresses();
+  }
+  ready->check_addresses(spec_.signature, addresses, call.workspace_bytes);
+  if (engine_->options().check_metadata || driver.is_simulator()) {
+    launch_with_guards(*ready, driver, call);
+  } else {
+    ready->launch(driver, addresses, stream_of(call));
+  }
+}
+
+void LoadedOperator::launch_with_guards(const ReadyLaunch& ready, const Driver& driver,
+                                        const kernelgen_call& call) const {
+  const BoundCall bound(spec_.signature, call);
+  if (engine_->options().check_metadata) check_call_metadata(spec_, bound, driver, stream_of(call));
+  std::optional<SimulatorBounds> bounds;
+  if (driver.is_simulator()) bounds.emplace(driver, bound, ready.workspace_bytes());
+  ready.launch(driver, bound.addresses(), stream_of(call));
+}
+
+CallReport LoadedOperator::describe(const kernelgen_call& call) {
+  const BoundCall bound(spec_.signature, call);
+  const Device device = engine_->device_for(bound.device());
+  const DeviceScope scope(device);
+  DeviceProgram& program = program_for(device, scope);
+  const auto [block, from_disk] = program.plan(bound.shape());
+  program.load_for(block, stream_of(call));
+
+  const Machine machine = program.machine();
+  const Digest hash =
+      digest_of({spec_.canonical, machine.target.name, std::to_string(machine.sm_count), bound.shape_bytes()});
+  CallReport report{hash.hex().substr(0, 16), from_disk, block.workspace_bytes};
+  for (const KernelLaunch& launch : block.launches) {
+    const auto [found, loaded] = program.resident(launch.kernel);
+    report.launches.push_back({report_on(found, loaded.shared_bytes), launch.blocks, loaded.threads});
+  }
+  return report;
+}
+
+void LoadedOperator::store_launch_block(const kernelgen_call& call) {
+  const BoundCall bound(spec_.signature, call);
+  const Device device = engine_->device_for(bound.device());
+  const DeviceScope scope(device);
+  program_for(device, scope).store(bound.shape());
+}
+
+DeviceProgram& LoadedOperator::program_for(Device device, const DeviceScope& scope) {
+  const ProgramKey key{device.driver, scope.context_id()};
+  std::unique_lock lock(mutex_);
+  if (const auto known = programs_.find(key); known != programs_.end()) return *known->second;
+  // Making one reads the disk, which must not hold up launches in other contexts.
+  lock.unlock();
+  auto program = std::make_unique<DeviceProgram>(*engine_, spec_, device, key.second);
+  lock.lock();
+  return *programs_.try_emplace(key, std::move(program)).first->second;
+}
+
+}  // namespace kernelgen

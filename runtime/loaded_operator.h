@@ -1,0 +1,74 @@
+#pragma once
+
+#include <kernelgen/kernelgen.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime/engine.h"
+
+namespace kernelgen {
+
+class DeviceProgram;
+class ReadyLaunch;
+
+struct KernelReport {
+  std::shared_ptr<const CompiledKernel> kernel;
+  KernelOrigin origin;
+  int shared_bytes;  // of a block, static and dynamic
+};
+
+struct CallReport {
+  struct Launch {
+    KernelReport kernel;  // its origin is how this operator first came by it
+    std::uint32_t blocks;
+    int threads;
+  };
+
+  std::string shape_hash;
+  bool from_disk;  // whether the launch block was read, not planned
+  std::size_t workspace_bytes;
+  std::vector<Launch> launches;
+};
+
+// What stands behind a kernelgen_operator. Thread-safe.
+class LoadedOperator {
+ public:
+  LoadedOperator(std::shared_ptr<Engine> engine, Spec spec);
+  ~LoadedOperator();
+
+  const Spec& spec() const { return spec_; }
+
+  // Brings the whole kernel set into the cache, in the order of codegen's kernel_set. Needs no device.
+  // The kernels are ones that a driver of `driver_version` can load; 0 stands for any.
+  std::vector<KernelReport> compile(const Target& target, int driver_version = 0);
+
+  // These three are the C functions of the same names.
+  void prepare(kernelgen_device device);
+  std::size_t workspace_size(kernelgen_device device, const CallLimits& limits);
+  void launch(const kernelgen_call& call);
+
+  // Checks the call's shape and loads its kernels, but launches nothing; addresses and workspace are not looked at.
+  CallReport describe(const kernelgen_call& call);
+  // Adds the call's launch block to the table on disk.
+  void store_launch_block(const kernelgen_call& call);
+
+ private:
+  using ProgramKey = std::pair<const Driver*, std::uint64_t>;
+
+  DeviceProgram& program_for(Device device, const DeviceScope& scope);
+  void launch_with_guards(const ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const;
+
+  std::shared_ptr<Engine> engine_;
+  Spec spec_;
+  std::uint64_t serial_;  // never used again, so launch blocks that outlive the operator match nothing
+  std::mutex mutex_;
+  std::map<ProgramKey, std::unique_ptr<DeviceProgram>> programs_;  // by CUDA context
+};
+
+}  // namespace kernelgen

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "runtime/sim/machine/region.h"
+
+namespace kernelgen::sim {
+
+struct PhysicalMemory;
+
+// The memory that the driver handed out. All other addresses are taken to be the host's own.
+struct AddressSpace {
+  struct Mapping {
+    AddressRange range;
+    std::shared_ptr<const PhysicalMemory> memory;
+    bool accessible = false;
+  };
+
+  std::mutex mutex;
+  // Each by its first address.
+  std::map<U64, AddressRange> allocations;
+  std::map<U64, AddressRange> reservations;
+  std::map<U64, Mapping> mappings;
+};
+
+// The parts of `range` that can be touched: it may cover holes in a reservation, or run past an allocation.
+std::vector<AddressRange> backed_parts(AddressRange range);
+
+// Every allocation and reservation.
+std::vector<Region> driver_regions();
+
+// Faults unless the host could hold this much.
+void check_fits_in_memory(U64 bytes);
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "runtime/sim/program/program.h"
+
+namespace kernelgen::sim {
+
+// The function's program, once the launch is known to be within its limits and the device's. Programs are never freed.
+const Program& launchable_program(CUfunction function, const LaunchShape& shape);
+
+}  // namespace kernelgen::sim

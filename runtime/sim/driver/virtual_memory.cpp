@@ -1,0 +1,204 @@
+// The virtual-memory calls. A reservation is an inaccessible host mapping, and physical memory is a part of one sparse
+// file in memory, so it can be mapped anywhere, and more than once.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "runtime/sim/driver/address_space.h"
+#include "runtime/sim/driver/entry_points.h"
+#include "runtime/sim/driver/streams.h"
+
+namespace kernelgen::sim {
+namespace {
+
+constexpr U64 kGranularity = U64{2} << 20;
+// Poisoning larger pieces would commit memory that a sparse user never touches.
+constexpr U64 kMaxPoisonedBytes = U64{64} << 20;
+
+struct BackingFile {
+  std::mutex mutex;
+  int descriptor = memfd_create("kernelgen-sim", MFD_CLOEXEC);
+  off_t size = 0;
+};
+
+void check_system_call(bool succeeded, std::string_view action) {
+  if (!succeeded) fault(CUDA_ERROR_OUT_OF_MEMORY, "cannot {}: {}", action, std::generic_category().message(errno));
+}
+
+off_t grow_backing_file(U64 bytes) {
+  auto& [mutex, descriptor, size] = the<BackingFile>();
+  const std::lock_guard lock(mutex);
+  const off_t start = size;
+  check_system_call(ftruncate(descriptor, start + static_cast<off_t>(bytes)) == 0, "create physical memory");
+  size += static_cast<off_t>(bytes);
+  return start;
+}
+
+}  // namespace
+
+struct PhysicalMemory {
+  static constexpr std::string_view kKind = "physical allocation";
+
+  explicit PhysicalMemory(U64 size) : offset(grow_backing_file(size)), bytes(size) {}
+  PhysicalMemory(const PhysicalMemory&) = delete;
+  PhysicalMemory& operator=(const PhysicalMemory&) = delete;
+  ~PhysicalMemory() {
+    fallocate(the<BackingFile>().descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
+              static_cast<off_t>(bytes));
+  }
+
+  std::byte* map(void* address, U64 size, int protection) const {
+    const int flags = MAP_SHARED | (address != nullptr ? MAP_FIXED : 0);
+    void* mapped = mmap(address, size, protection, flags, the<BackingFile>().descriptor, offset);
+    check_system_call(mapped != MAP_FAILED, "map physical memory");
+    return static_cast<std::byte*>(mapped);
+  }
+
+  off_t offset;
+  U64 bytes;
+};
+
+namespace {
+
+using PhysicalHandles = HandleTable<CUmemGenericAllocationHandle, const PhysicalMemory>;
+
+AddressRange granular_range(U64 address, U64 bytes) {
+  if (bytes == 0 || (address | bytes) % kGranularity != 0 || address + bytes < address) {
+    fault(CUDA_ERROR_INVALID_VALUE, "{} bytes at {:#x} are not whole multiples of the granularity, {}", bytes, address,
+          kGranularity);
+  }
+  return {address, address + bytes};
+}
+
+U64 map_nothing(void* address, U64 bytes) {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address != nullptr ? MAP_FIXED : 0);
+  void* mapped = mmap(address, bytes, PROT_NONE, flags, -1, 0);
+  check_system_call(mapped != MAP_FAILED, "reserve addresses");
+  return device_address(mapped);
+}
+
+bool has_mapping_in(const AddressSpace& space, AddressRange range) {
+  const auto after = space.mappings.lower_bound(range.end);
+  return after != space.mappings.begin() && std::prev(after)->second.range.overlaps(range);
+}
+
+// The first addresses of the mappings that tile `range` exactly.
+std::vector<U64> mappings_covering(const AddressSpace& space, AddressRange range) {
+  std::vector<U64> starts;
+  for (U64 next = range.begin; next != range.end;) {
+    const auto found = space.mappings.find(next);
+    if (found == space.mappings.end() || found->second.range.end > range.end) {
+      fault(CUDA_ERROR_INVALID_VALUE, "the {} bytes at {:#x} are not a run of whole mappings", range.size(),
+            range.begin);
+    }
+    starts.push_back(next);
+    next = found->second.range.end;
+  }
+  return starts;
+}
+
+void reserve(CUdeviceptr* address, std::size_t bytes, std::size_t alignment, CUdeviceptr /*hint*/,
+             unsigned long long /*flags*/) {
+  required(address);
+  const U64 slack = std::max<U64>(alignment, kGranularity);
+  granular_range(slack, bytes);
+  const U64 start = map_nothing(nullptr, bytes + slack);
+  const AddressRange range{round_up(start, slack), round_up(start, slack) + bytes};
+  if (range.begin != start) munmap(host_pointer(start), range.begin - start);
+  munmap(host_pointer(range.end), start + bytes + slack - range.end);
+  const std::lock_guard lock(the<AddressSpace>().mutex);
+  the<AddressSpace>().reservations[range.begin] = range;
+  *address = range.begin;
+}
+
+void free_reservation(CUdeviceptr address, std::size_t bytes) {
+  auto& space = the<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  const auto found = space.reservations.find(address);
+  if (found == space.reservations.end() || found->second.size() != bytes || has_mapping_in(space, found->second)) {
+    fault(CUDA_ERROR_INVALID_VALUE, "the {} bytes at {:#x} are not a whole reservation with nothing mapped", bytes,
+          address);
+  }
+  munmap(host_pointer(address), bytes);
+  space.reservations.erase(found);
+}
+
+void get_granularity(std::size_t* granularity, const CUmemAllocationProp* properties,
+                     CUmemAllocationGranularity_flags /*kind*/) {
+  required(properties);
+  required(granularity) = kGranularity;
+}
+
+void create_physical(CUmemGenericAllocationHandle* handle, std::size_t bytes, const CUmemAllocationProp* properties,
+                     unsigned long long /*flags*/) {
+  required(properties);
+  forbid_during_capture("allocating memory");
+  check_fits_in_memory(granular_range(0, bytes).size());
+  const auto memory = std::make_shared<const PhysicalMemory>(bytes);
+  if (bytes <= kMaxPoisonedBytes) {
+    std::byte* view = memory->map(nullptr, bytes, PROT_READ | PROT_WRITE);
+    poison({view, bytes});
+    munmap(view, bytes);
+  }
+  required(handle) = the<PhysicalHandles>().add(memory);
+}
+
+void release_physical(CUmemGenericAllocationHandle handle) { the<PhysicalHandles>().remove(handle); }
+
+void map(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
+         unsigned long long /*flags*/) {
+  const AddressRange range = granular_range(address, bytes);
+  const std::shared_ptr<const PhysicalMemory> memory = the<PhysicalHandles>().get(handle);
+  if (offset != 0 || bytes > memory->bytes) {
+    fault(CUDA_ERROR_INVALID_VALUE, "cannot map {} bytes at offset {}: the offset must be 0, and there are {}", bytes,
+          offset, memory->bytes);
+  }
+  auto& space = the<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  const auto holds_range = [&](const auto& entry) { return entry.second.contains(address, bytes); };
+  if (std::ranges::none_of(space.reservations, holds_range) || has_mapping_in(space, range)) {
+    fault(CUDA_ERROR_INVALID_VALUE, "the {} bytes at {:#x} are not reserved, or are mapped already", bytes, address);
+  }
+  memory->map(host_pointer(address), bytes, PROT_NONE);
+  space.mappings[address] = {range, memory};
+}
+
+void unmap(CUdeviceptr address, std::size_t bytes) {
+  auto& space = the<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  for (const U64 start : mappings_covering(space, granular_range(address, bytes))) space.mappings.erase(start);
+  map_nothing(host_pointer(address), bytes);
+}
+
+void set_access(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* descriptions, std::size_t count) {
+  if (count != 1 || required(descriptions).flags == CU_MEM_ACCESS_FLAGS_PROT_READ) {
+    fault(CUDA_ERROR_NOT_SUPPORTED, "only one device's full access, or none, is simulated");
+  }
+  const bool accessible = descriptions->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  auto& space = the<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  const std::vector<U64> starts = mappings_covering(space, granular_range(address, bytes));
+  check_system_call(mprotect(host_pointer(address), bytes, accessible ? PROT_READ | PROT_WRITE : PROT_NONE) == 0,
+                    "set access");
+  for (const U64 start : starts) space.mappings[start].accessible = accessible;
+}
+
+}  // namespace
+
+void add_virtual_memory_functions(Driver& driver) {
+  driver.address_reserve = entry_point<reserve>;
+  driver.address_free = entry_point<free_reservation>;
+  driver.mapping_granularity = entry_point<get_granularity>;
+  driver.physical_create = entry_point<create_physical>;
+  driver.physical_release = entry_point<release_physical>;
+  driver.memory_map = entry_point<map>;
+  driver.memory_unmap = entry_point<unmap>;
+  driver.memory_set_access = entry_point<set_access>;
+}
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,116 @@
+// Launches, copies and memsets. Each looks at the memory map when it runs, which for a graph is at every replay.
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/sim/driver/address_space.h"
+#include "runtime/sim/driver/entry_points.h"
+#include "runtime/sim/driver/modules.h"
+#include "runtime/sim/driver/streams.h"
+#include "runtime/sim/machine/block.h"
+#include "support/per_thread.h"
+
+namespace kernelgen::sim {
+namespace {
+
+struct Declaration {
+  std::vector<Region> regions;
+  std::vector<AddressRange> scratch_to_poison;
+};
+
+thread_local Counters counters;
+
+Declaration& declaration() { return PerThread<Declaration>::get(); }
+
+void declare_buffers(std::span<const DeclaredBuffer> buffers) {
+  declaration() = {};
+  for (const DeclaredBuffer& buffer : buffers) {
+    const AddressRange range{buffer.address, buffer.address + buffer.bytes};
+    declaration().regions.push_back({std::string(buffer.name), range, buffer.use != DeclaredBuffer::Use::kRead});
+    if (buffer.use == DeclaredBuffer::Use::kScratch) declaration().scratch_to_poison.push_back(range);
+  }
+}
+
+// Scratch is poisoned ahead of any work, so that a memset which prepares it for a kernel is kept.
+void submit_after_poisoning(CUstream stream, const Work& work) {
+  for (const AddressRange& scratch : declaration().scratch_to_poison) {
+    submit(stream, [scratch] {
+      for (const AddressRange& part : backed_parts(scratch)) poison(part.bytes());
+    });
+  }
+  declaration().scratch_to_poison.clear();
+  submit(stream, work);
+}
+
+std::vector<Region> reachable_regions(std::vector<Region> declared) {
+  if (declared.empty()) return driver_regions();
+  for (Region& region : declared) region.backed = backed_parts(region.range);
+  return declared;
+}
+
+std::vector<std::byte> copy_arguments(const Program& program, void** values) {
+  std::vector<std::byte> arguments(program.parameter_bytes);
+  for (std::size_t index = 0; index < program.parameters.size(); ++index) {
+    if (values == nullptr || values[index] == nullptr) {
+      fault(CUDA_ERROR_INVALID_VALUE, "kernel {}: argument {} of {} is missing", program.name, index,
+            program.parameters.size());
+    }
+    std::memcpy(arguments.data() + program.parameters[index].offset, values[index], program.parameters[index].bytes);
+  }
+  return arguments;
+}
+
+void launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments,
+                   void** extra) {
+  if (extra != nullptr) fault(CUDA_ERROR_NOT_SUPPORTED, "arguments must come through kernelParams, not extra");
+  const LaunchShape shape{{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes};
+  const Program& program = launchable_program(function, shape);
+  submit_after_poisoning(
+      stream, [launch = Launch{&program, shape, copy_arguments(program, arguments)}, declared = declaration().regions] {
+        run_grid(launch, reachable_regions(declared), counters);
+      });
+}
+
+std::byte* checked_pointer(U64 address, U64 bytes) {
+  const std::vector<AddressRange> parts = backed_parts({address, address + bytes});
+  if (parts.size() != 1 || parts[0].size() != bytes) {
+    fault(CUDA_ERROR_INVALID_VALUE, "the {} bytes at {:#x} are not all allocated or mapped", bytes, address);
+  }
+  return host_pointer(address);
+}
+
+void set_bytes(CUdeviceptr address, unsigned char value, std::size_t bytes, CUstream stream) {
+  submit_after_poisoning(stream, [=] {
+    if (bytes != 0) std::memset(checked_pointer(address, bytes), value, bytes);
+  });
+}
+
+void copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  submit_after_poisoning(stream, [=] {
+    if (bytes != 0) std::memmove(checked_pointer(to, bytes), checked_pointer(from, bytes), bytes);
+  });
+}
+
+void copy_to_device(CUdeviceptr to, const void* from, std::size_t bytes, CUstream stream) {
+  copy(to, device_address(from), bytes, stream);
+}
+
+void copy_to_host(void* to, CUdeviceptr from, std::size_t bytes, CUstream stream) {
+  copy(device_address(to), from, bytes, stream);
+}
+
+}  // namespace
+
+Counters take_counters() { return std::exchange(counters, {}); }
+
+void add_work_functions(Driver& driver) {
+  driver.declare_buffers = declare_buffers;
+  driver.launch_kernel = entry_point<launch_kernel>;
+  driver.memory_set_async = entry_point<set_bytes>;
+  driver.copy_to_device_async = entry_point<copy_to_device>;
+  driver.copy_to_host_async = entry_point<copy_to_host>;
+  driver.copy_on_device_async = entry_point<copy>;
+}
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,114 @@
+#include "runtime/sim/machine/block.h"
+
+#include <cfenv>
+#include <utility>
+
+#include "runtime/sim/fault.h"
+
+namespace kernelgen::sim {
+namespace {
+
+// A block whose registers come back to the same values this often is taken to spin for ever.
+constexpr int kMaxStateVisits = 4;
+
+// The host program may have changed the rounding mode, or may flush subnormals.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
+  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+U64 shared_size(const Launch& launch) {
+  return launch.program->static_shared_bytes + launch.shape.dynamic_shared_bytes;
+}
+
+}  // namespace
+
+void run_grid(const Launch& launch, std::vector<Region> regions, Counters& counters) {
+  const DefaultFloatEnvironment environment;
+  ++counters.launches;
+  Block block(launch, std::move(regions), counters);
+  for (U64 index = 0; index < volume(launch.shape.grid); ++index) block.run(index);
+}
+
+void Block::PrivateMemory::start_block() {
+  if (std::exchange(written_, false)) poison(bytes_);
+}
+
+Block::Block(const Launch& launch, std::vector<Region> regions, Counters& counters)
+    : program_(*launch.program),
+      shape_(launch.shape),
+      counters_(counters),
+      arguments_(launch.arguments),
+      shared_(shared_size(launch)),
+      local_(program_.local_bytes * volume(shape_.block)),
+      global_(program_, shape_, std::move(regions)),
+      ordering_(warp_count()),
+      shared_races_(program_, shape_, ordering_, shared_size(launch)),
+      copies_(shared_races_, volume(shape_.block)),
+      barriers_(*this) {
+  warps_.reserve(warp_count());
+  for (int index = 0; index < warp_count(); ++index) warps_.emplace_back(*this, index);
+}
+
+void Block::run(U64 index) {
+  start(index);
+  while (!barriers_.all_warps_exited()) run_round();
+  copies_.finish_all();
+  if (ran_mma_) ++counters_.mma_blocks;
+}
+
+void Block::start(U64 index) {
+  position_ = coordinates(index, shape_.grid);
+  ran_mma_ = false;
+  state_visits_.clear();
+  shared_.start_block();
+  local_.start_block();
+  global_.races().start_block(index);
+  shared_races_.forget_accesses();
+  barriers_.start_block();
+  for (Warp& warp : warps_) warp.start_block();
+}
+
+void Block::run_round() {
+  bool any_ran = false;
+  const Warp* busy = nullptr;
+  for (Warp& warp : warps_) {
+    if (!warp.can_run()) continue;
+    any_ran = true;
+    if (run_warp(warp)) busy = &warp;
+  }
+  if (!any_ran) fault(CUDA_ERROR_LAUNCH_TIMEOUT, "{}: deadlock{}", describe(), barriers_.describe_waits());
+  if (busy != nullptr) check_progress(*busy);
+}
+
+bool Block::run_warp(Warp& warp) {
+  try {
+    return warp.run();
+  } catch (const Fault& cause) {
+    fault(cause.code(), "{}, thread ({}), in {}:\n  {}", describe(),
+          joined(coordinates(warp.thread(cause.lane()), shape_.block)), program_.describe(warp.instruction()),
+          cause.what());
+  }
+}
+
+void Block::check_progress(const Warp& busy) {
+  U64 state = 0;
+  for (const Warp& warp : warps_) state = state * 31 + warp.state_hash();
+  if (++state_visits_[state] < kMaxStateVisits) return;
+  fault(CUDA_ERROR_LAUNCH_TIMEOUT,
+        "{}: deadlock\n  warp {} spins and nothing changes (a block cannot wait for a later one), in {}{}", describe(),
+        busy.index(), program_.describe(busy.instruction()), barriers_.describe_waits());
+}
+
+std::string Block::describe() const { return formatted("kernel {}, block ({})", program_.name, joined(position_)); }
+
+}  // namespace kernelgen::sim

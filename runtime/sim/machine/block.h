@@ -1,0 +1,92 @@
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/sim/machine/async_copies.h"
+#include "runtime/sim/machine/barriers.h"
+#include "runtime/sim/machine/global_memory.h"
+#include "runtime/sim/machine/warp.h"
+#include "runtime/sim/simulator.h"
+
+namespace kernelgen::sim {
+
+struct Launch {
+  const Program* program;
+  LaunchShape shape;
+  std::vector<std::byte> arguments;
+};
+
+// Runs the grid's blocks in order, adding their work to `counters`.
+void run_grid(const Launch& launch, std::vector<Region> regions, Counters& counters);
+
+// The state of a running block. One object serves all blocks of a launch, so starting a block costs little.
+class Block {
+ public:
+  Block(const Launch& launch, std::vector<Region> regions, Counters& counters);
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  void run(U64 index);
+
+  const Program& program() const { return program_; }
+  const LaunchShape& shape() const { return shape_; }
+  const Extent& position() const { return position_; }
+  int warp_count() const { return static_cast<int>(round_up(volume(shape_.block), kWarpSize) / kWarpSize); }
+
+  Counters& counters() { return counters_; }
+  void count_mma(U64 flops) {
+    counters_.mma_flops += flops;
+    ran_mma_ = true;
+  }
+
+  Ordering& ordering() { return ordering_; }
+  Barriers& barriers() { return barriers_; }
+  SharedRaces& shared() { return shared_races_; }
+  AsyncCopies& copies() { return copies_; }
+  GlobalMemory& global() { return global_; }
+
+  std::span<std::byte> shared_bytes(bool for_writing) { return shared_.open(for_writing); }
+  std::span<std::byte> local_bytes(bool for_writing) { return local_.open(for_writing); }
+  std::span<std::byte> argument_bytes() { return arguments_; }
+
+ private:
+  // Poisoned again only after a block that wrote to it.
+  class PrivateMemory {
+   public:
+    explicit PrivateMemory(std::size_t size) : bytes_(size) {}
+    void start_block();
+    std::span<std::byte> open(bool for_writing) {
+      written_ |= for_writing;
+      return bytes_;
+    }
+
+   private:
+    std::vector<std::byte> bytes_;
+    bool written_ = true;
+  };
+
+  void start(U64 index);
+  void run_round();
+  bool run_warp(Warp& warp);
+  void check_progress(const Warp& busy);
+  std::string describe() const;
+
+  const Program& program_;
+  LaunchShape shape_;
+  Counters& counters_;
+  std::vector<std::byte> arguments_;
+  PrivateMemory shared_;
+  PrivateMemory local_;
+  GlobalMemory global_;
+  Ordering ordering_;
+  SharedRaces shared_races_;
+  AsyncCopies copies_;
+  Barriers barriers_;
+  std::vector<Warp> warps_;
+  Extent position_{};
+  bool ran_mma_ = false;
+  std::unordered_map<U64, int> state_visits_;
+};
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/sim/machine/global_races.h"
+#include "runtime/sim/machine/region.h"
+#include "runtime/sim/program/program.h"
+
+namespace kernelgen::sim {
+
+// Checks one launch's accesses to global memory.
+class GlobalMemory {
+ public:
+  GlobalMemory(const Program& program, const LaunchShape& shape, std::vector<Region> regions);
+
+  void check(const Access& access, U32 instruction);
+  GlobalRaces& races() { return races_; }
+
+ private:
+  struct Piece {
+    AddressRange range;
+    bool writable = false;
+    bool may_race = false;  // some of it can be written, perhaps through another region
+    U64 reach = 0;          // the highest end of this piece and those that begin before it
+
+    bool allows(const Access& access, int lane) const {
+      return range.contains(access.addresses[lane], access.bytes_of(lane)) && (writable || !access.writes());
+    }
+  };
+
+  const Piece& find_piece(const Access& access, int lane) const;
+  const Region* nearest_region(U64 address, U64 bytes) const;
+  std::string describe(const Access& access, int lane) const;
+  [[noreturn]] void report_illegal(const Access& access, int lane) const;
+  [[noreturn]] void report_race(const Access& access, int lane, const GlobalRaces::Race& race) const;
+
+  const Program& program_;
+  const LaunchShape& shape_;
+  std::vector<Region> regions_;
+  std::vector<Piece> pieces_;  // by first address
+  Piece recent_;
+  GlobalRaces races_;
+};
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,179 @@
+#include "runtime/sim/machine/shared_races.h"
+
+#include <utility>
+
+#include "runtime/sim/fault.h"
+
+namespace kernelgen::sim {
+
+SharedRaces::SharedRaces(const Program& program, const LaunchShape& shape, const Ordering& ordering, std::size_t bytes)
+    : program_(program),
+      shape_(shape),
+      ordering_(ordering),
+      granules_(round_up(bytes, kGranuleBytes) / kGranuleBytes),
+      records_(kEnd + 1) {}
+
+void SharedRaces::forget_accesses() {
+  ++generation_;
+  used_records_ = kEnd + 1;
+  free_records_ = kEnd;
+}
+
+inline SharedRaces::Touch SharedRaces::touch(const Actor& actor, int lane, U32 offset) {
+  Granule& granule = granules_[offset / kGranuleBytes];
+  if (granule.generation != generation_) {
+    granule.generation = generation_;
+    granule.reads = granule.writes = kEnd;
+  }
+  return {actor, lane, offset, static_cast<ByteSet>(((1U << actor.bytes) - 1) << offset % kGranuleBytes), granule};
+}
+
+inline bool SharedRaces::precedes(const Record& record, const Touch& touch) const {
+  return ordering_.precedes(record.warp, record.lanes, record.time, touch.actor.warp, touch.lane);
+}
+
+inline U32 SharedRaces::new_record() {
+  if (free_records_ != kEnd) return std::exchange(free_records_, records_[free_records_].next);
+  if (used_records_ == records_.size()) records_.resize(2 * records_.size());
+  return used_records_++;
+}
+
+// Folds the access into a like one by the same warp, if one is at the front of the list.
+[[gnu::always_inline]] inline void SharedRaces::remember(U32& list, const Touch& touch) {
+  const Actor& actor = touch.actor;
+  const U32 now = ordering_.now(actor.warp);
+  const Mask lanes = actor.collective ? 0 : bit(touch.lane);
+  for (U32 index = list; index != kEnd && records_[index].warp == actor.warp; index = records_[index].next) {
+    Record& record = records_[index];
+    if (record.bytes != touch.bytes || record.strong != actor.strong) continue;
+    if (record.time != now && !precedes(record, touch)) continue;
+    record.lanes = record.time == now ? record.lanes | lanes : lanes;
+    record.time = now;
+    record.instruction = actor.instruction;
+    return;
+  }
+  const U32 index = new_record();
+  records_[index] = {list, now, lanes, actor.instruction, touch.bytes, static_cast<U8>(actor.warp), actor.strong};
+  list = index;
+}
+
+void SharedRaces::read(Actor actor, const Lanes<U32>& offsets, Mask lanes) {
+  for (const int lane : Members(lanes)) {
+    const Touch read = touch(actor, lane, offsets[lane]);
+    if ((read.granule.in_flight & read.bytes) != 0) report_copy_in_flight(read, "reads");
+    if (read.granule.writes != kEnd) check_read(read);
+    remember(read.granule.reads, read);
+  }
+}
+
+bool SharedRaces::is_visible(const Record& write, const Touch& read) const {
+  const bool own = write.warp == read.actor.warp && has(write.lanes, read.lane) && !write.strong;
+  if (!own) return precedes(write, read);
+  // A collective read hands this lane's bytes to the other lanes too.
+  return !read.actor.collective || ordering_.precedes(write.warp, write.lanes, write.time, write.warp, read.lane ^ 1);
+}
+
+void SharedRaces::check_read(Touch touch) const {
+  // Plain writes that share a byte wrote the same value, so it is enough to see one of them.
+  ByteSet unsettled = touch.bytes;
+  for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
+    const Record& write = records_[index];
+    if (!write.strong && (write.bytes & unsettled) != 0 && is_visible(write, touch)) unsettled &= ~write.bytes;
+  }
+  for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
+    const Record& write = records_[index];
+    const bool races = write.strong ? !touch.actor.strong && (write.bytes & touch.bytes) != 0 && !precedes(write, touch)
+                                    : (write.bytes & unsettled) != 0;
+    if (races) report_race(touch, "reads", write, "wrote");
+  }
+}
+
+SharedRaces::ByteSet SharedRaces::changed_bytes(const Touch& touch, Change change) {
+  if (change.after == nullptr) return touch.bytes;
+  U32 changed = 0;
+  for (U32 byte = 0; byte < touch.actor.bytes; ++byte) {
+    if (change.before[byte] != change.after[byte]) changed |= 1U << byte;
+  }
+  return static_cast<ByteSet>(changed << touch.offset % kGranuleBytes);
+}
+
+// Checks a write against a list of reads or, given its change, of writes. A plain write then stands for the accesses
+// that precede it: whatever would race with them races with it.
+void SharedRaces::supersede(U32& list, const Touch& touch, const Change* change) {
+  for (U32* link = &list; *link != kEnd;) {
+    Record& record = records_[*link];
+    if ((record.bytes & touch.bytes) != 0 && !(record.strong && touch.actor.strong)) {
+      if (precedes(record, touch)) {
+        if (!touch.actor.strong) record.bytes &= ~touch.bytes;
+      } else if (change == nullptr) {
+        report_race(touch, "writes", record, "read");
+      } else if (record.strong || (record.bytes & changed_bytes(touch, *change)) != 0) {
+        report_race(touch, "writes", record, "wrote");
+      }
+    }
+    if (record.bytes != 0) {
+      link = &record.next;
+    } else {
+      const U32 emptied = std::exchange(*link, record.next);
+      record.next = std::exchange(free_records_, emptied);
+    }
+  }
+}
+
+inline void SharedRaces::check_write(const Touch& touch, Change change) {
+  if (touch.granule.reads != kEnd) supersede(touch.granule.reads, touch, nullptr);
+  if (touch.granule.writes != kEnd) supersede(touch.granule.writes, touch, &change);
+}
+
+void SharedRaces::write(const Actor& actor, int lane, U32 offset, Change change) {
+  const Touch write = touch(actor, lane, offset);
+  if ((write.granule.in_flight & write.bytes) != 0) report_copy_in_flight(write, "overwrites");
+  check_write(write, change);
+  remember(write.granule.writes, write);
+}
+
+void SharedRaces::begin_copy(const Actor& actor, int lane, U32 offset, Change change) {
+  const Touch copy = touch(actor, lane, offset);
+  Granule& granule = copy.granule;
+  if (granule.in_flight != 0 && (granule.in_flight & changed_bytes(copy, change)) != 0) {
+    report_copy_in_flight(copy, "overwrites");
+  }
+  check_write(copy, change);
+  granule.in_flight |= copy.bytes;
+  granule.copy_instruction = actor.instruction;
+  granule.copy_thread = static_cast<U16>(actor.warp * kWarpSize + lane);
+}
+
+void SharedRaces::finish_copy(const Actor& actor, int lane, U32 offset) {
+  const Touch copy = touch(actor, lane, offset);
+  copy.granule.in_flight &= ~copy.bytes;
+  remember(copy.granule.writes, copy);
+}
+
+std::string SharedRaces::describe_thread(U32 thread) const {
+  return formatted("thread ({})", joined(coordinates(thread, shape_.block)));
+}
+
+void SharedRaces::report_race(const Touch& touch, std::string_view verb, const Record& record,
+                              std::string_view other_verb) const {
+  const bool same_warp = record.warp == touch.actor.warp;
+  const Mask unordered = same_warp ? ordering_.unordered_lanes(record.lanes, record.time, record.warp, touch.lane) : 0;
+  const Mask rivals = unordered != 0 ? unordered : record.lanes;
+  const std::string other =
+      rivals == 0 ? formatted("warp {}", record.warp) : describe_thread(record.warp * kWarpSize + first_of(rivals));
+  lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+             "race in shared memory: this {} {} {} bytes at offset {}, which {} {} with no {} in between\n"
+             "  the other access: {}",
+             touch.actor.collective ? "warp" : "thread", verb, touch.actor.bytes, touch.offset, other, other_verb,
+             same_warp ? "warp sync" : "barrier", program_.describe(record.instruction));
+}
+
+void SharedRaces::report_copy_in_flight(Touch touch, std::string_view verb) const {
+  lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+             "missing wait: this thread {} {} bytes of shared memory at offset {}, the destination of a cp.async that "
+             "{} has not waited for\n  the copy: {}",
+             verb, touch.actor.bytes, touch.offset, describe_thread(touch.granule.copy_thread),
+             program_.describe(touch.granule.copy_instruction));
+}
+
+}  // namespace kernelgen::sim

@@ -1,0 +1,131 @@
+#include "runtime/sim/machine/warp.h"
+
+#include <algorithm>
+#include <limits>
+#include <string_view>
+
+#include "runtime/sim/fault.h"
+#include "runtime/sim/machine/block.h"
+
+namespace kernelgen::sim {
+namespace {
+
+// After this many branches a warp gives way, since it may be polling for another's work.
+constexpr U32 kStepsPerTurn = 1U << 14;
+
+}  // namespace
+
+Warp::Warp(Block& block, int index)
+    : block_(block), program_(block.program()), index_(index), registers_(program_.registers.rows) {
+  for (const Value& value : program_.registers.constants) registers_.fill(value.place, value.constant.value_or(0));
+  for (const Value& value : program_.registers.specials) {
+    if (value.special->of_thread == nullptr) continue;
+    Lanes<U32>& row = registers_.row(value.place);
+    for (int lane = 0; lane < kWarpSize; ++lane) row[lane] = value.special->of_thread(block.shape(), thread(lane));
+  }
+}
+
+void Warp::start_block() {
+  for (const Value& value : program_.registers.specials) {
+    if (value.special->of_block == nullptr) continue;
+    registers_.row(value.place).fill(value.special->of_block(block_.position()));
+  }
+  for (const Operand operand : program_.registers.poisoned) registers_.fill(operand, kPoison);
+  live_lanes_ = static_cast<Mask>(low_bits(volume(block_.shape().block) - thread(0)));
+  paths_.assign(1, Path{.instruction = 0, .lanes = live_lanes_, .rank = 0});
+  steps_ = 0;
+}
+
+bool Warp::run() {
+  while (can_run()) {
+    const auto next = next_path();
+    if (next == paths_.end()) {
+      if (!meet_across_instructions()) report_missing_lanes();
+      continue;
+    }
+    Path path = *next;
+    paths_.erase(next);
+    if (++steps_ % kStepsPerTurn == 0) {
+      path.rank = std::numeric_limits<U32>::max();
+      paths_.push_back(path);
+      return true;
+    }
+    run_path(path);
+  }
+  return false;
+}
+
+std::vector<Warp::Path>::iterator Warp::next_path() {
+  auto best = paths_.end();
+  for (auto path = paths_.begin(); path != paths_.end(); ++path) {
+    if (!path->stalled && (best == paths_.end() || path->rank < best->rank)) best = path;
+  }
+  return best;
+}
+
+// Runs straight-line code, up to the next point at which lanes may part or meet.
+void Warp::run_path(Path path) {
+  const bool diverged = !paths_.empty();
+  const Instruction* instruction = &program_.code[path.instruction];
+  U64& executed = block_.counters().warp_instructions;
+  for (instruction_ = path.instruction;; ++instruction_) {
+    const Mask lanes = instruction->guard ? path.lanes & registers_.truth(*instruction->guard) : path.lanes;
+    if (lanes != 0) {
+      if (instruction->flow != Flow::kNext && (instruction->flow != Flow::kWholeWarp || lanes != kAllLanes)) {
+        go_to(instruction_ + 1, path.lanes & ~lanes);
+        return run_control(*instruction, lanes);
+      }
+      instruction->action(*this, instruction->operands.data(), lanes);
+    }
+    ++executed;
+    ++instruction;
+    if (diverged && instruction->starts_block) return go_to(instruction_ + 1, path.lanes);
+  }
+}
+
+void Warp::run_control(const Instruction& instruction, Mask lanes) {
+  if (!instruction.jumps()) return run_collective(instruction, lanes);
+  ++block_.counters().warp_instructions;
+  if (instruction.flow == Flow::kExit) return exit(lanes);
+  if (instruction.flow == Flow::kBranch) return go_to(instruction.targets[0], lanes);
+  run_indexed_branch(instruction, lanes);
+}
+
+void Warp::run_indexed_branch(const Instruction& instruction, Mask lanes) {
+  for (const int lane : Members(lanes)) {
+    const U32 choice = registers_.row(instruction.operands[0])[lane];
+    if (choice >= instruction.targets.size()) {
+      lane_fault(lane, CUDA_ERROR_INVALID_PC, "branch index {} is outside the {} targets", choice,
+                 instruction.targets.size());
+    }
+    go_to(instruction.targets[choice], bit(lane));
+  }
+}
+
+void Warp::exit(Mask lanes) {
+  live_lanes_ &= ~lanes;
+  for (Path& path : paths_) path.stalled = false;
+  if (live_lanes_ == 0) block_.barriers().warp_exited();
+}
+
+void Warp::go_to(U32 target, Mask lanes) {
+  if (lanes == 0) return;
+  const Instruction& destination = program_.code[target];
+  const bool repeats = destination.rank <= program_.code[instruction_].rank;
+  park({target, lanes, repeats ? destination.repeat_rank : destination.rank});
+}
+
+void Warp::park(Path path) {
+  const auto twin = std::ranges::find(paths_, path.instruction, &Path::instruction);
+  if (twin == paths_.end()) return paths_.push_back(path);
+  *twin = {path.instruction, twin->lanes | path.lanes, std::max(twin->rank, path.rank)};
+}
+
+U64 Warp::state_hash() const {
+  const std::span<const std::byte> bytes = registers_.bytes();
+  U64 hash = std::hash<std::string_view>{}({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  for (const Path& path : paths_) hash = hash * 31 + (U64{path.instruction} << 32 | path.lanes);
+  return hash;
+}
+
+}  // namespace kernelgen::sim

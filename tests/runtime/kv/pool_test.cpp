@@ -1,0 +1,164 @@
+#include "tests/runtime/kv/fixture.h"
+
+namespace kernelgen {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using KvPoolTest = KvTest;
+
+std::vector<std::int64_t> shape_of(const kernelgen_tensor* tensor) {
+  return {tensor->shape, tensor->shape + tensor->ndim};
+}
+
+TEST_F(KvPoolTest, EightyLayersStartSmall) {
+  const Operator attention =
+      context.load_json(R"({"op": "attention", "num_heads": 64, "num_kv_heads": 8, "head_dim": 128, "page_size": 16})");
+  const KvPool pool(context, kSimulator, std::vector(80, kv_layer(attention)), 16, 60 * 1024 * kMebibyte);
+  EXPECT_EQ(pool.usage().mapped_bytes, 32 * kMebibyte);
+  const kernelgen_tensor* last = pool.tensor(79, "v_cache");
+  EXPECT_THAT(shape_of(last), ElementsAre(12288, 16, 8, 128));
+  EXPECT_THAT(std::vector(last->strides, last->strides + 4), ElementsAre(80 * 2 * 16 * 8 * 128, 8 * 128, 128, 1));
+}
+
+TEST_F(KvPoolTest, TakesFormatsAndGroupsFromOperators) {
+  const Operator fp8 = context.load_json(
+      R"({"op": "attention", "num_heads": 2, "head_dim": 64, "v_head_dim": 32, "page_size": 8, "kv_dtype": "fp8_e4m3"})");
+  const Operator window =
+      context.load_json(R"({"op": "attention", "num_heads": 2, "head_dim": 64, "page_size": 8, "sliding_window": 9})");
+  const Operator kda = context.load_json(
+      R"({"op": "kda", "num_heads": 2, "head_dim": 32, "v_head_dim": 64, "state_layout": "vk", "conv_width": 4})");
+  const std::array<std::int64_t, 2> latent = {8, 656};
+  const std::int64_t index_bytes = std::int64_t{8} * 132;
+  constexpr kernelgen_dtype kUint8{KERNELGEN_TYPE_UINT, 8, 1};
+  const std::array<kernelgen_kv_format, 2> sparse = {
+      {{"kv_cache", kUint8, 2, latent.data()}, {"index_cache", kUint8, 1, &index_bytes}}};
+  const KvPool pool(context, device,
+                    {kv_layer(fp8), kv_layer(window), kv_layer(kda), {.tensors = sparse.data(), .tensor_count = 2}}, 8,
+                    4 * kGranule);
+
+  EXPECT_THAT((std::array{pool.group(0), pool.group(1), pool.group(2), pool.group(3)}), ElementsAre(0, 1, 2, 0));
+  EXPECT_EQ(pool.tensor(0, "v_cache")->dtype.code, KERNELGEN_TYPE_FLOAT8_E4M3FN);
+  EXPECT_THAT(shape_of(pool.tensor(0, "v_cache")), ElementsAre(testing::_, 8, 2, 32));
+  EXPECT_THAT(shape_of(pool.tensor(2, "state")), ElementsAre(testing::_, 2, 64, 32));
+  EXPECT_THAT(shape_of(pool.tensor(2, "conv_state")), ElementsAre(testing::_, 3, 256));
+  EXPECT_THAT(shape_of(pool.tensor(3, "kv_cache")), ElementsAre(testing::_, 8, 656));
+  EXPECT_THAT(shape_of(pool.tensor(3, "index_cache")), ElementsAre(testing::_, 1056));
+}
+
+TEST_F(KvPoolTest, GrowsWithoutMovingOrCopying) {
+  const KvPool pool(context, device, {paged(4, 0, kMebibyte)}, 4, 4 * kGranule);
+  const kernelgen_tensor before = *pool.tensor(0, "value");
+  element(&before, pool.allocate(0, 1, nullptr)[0], 3) = 42;
+  EXPECT_THAT(pool.allocate(0, 4, nullptr), ElementsAre(1, 2, 3, 4));
+  element(&before, 4) = 7;
+
+  EXPECT_EQ(pool.tensor(0, "value")->data, before.data);
+  EXPECT_THAT(shape_of(pool.tensor(0, "value")), ElementsAre(8, 4));
+  EXPECT_EQ(element(&before, 0, 3), 42);
+  EXPECT_THAT(figures_of(pool.usage()), ElementsAre(5, 0, 6, 5 * kMebibyte, 3 * kGranule, 1));
+  EXPECT_EQ(taps().device_copy.calls + taps().stream_wait.calls, 0);
+}
+
+TEST_F(KvPoolTest, SharesCopiesAndReleases) {
+  const KvPool pool(context, device, {paged(4), paged(4)}, 4, kGranule);
+  pool.allocate(0, 3, nullptr);
+  for (const int layer : {0, 1}) element(pool.tensor(layer, "value"), 0) = 10 + layer;
+  pool.copy(0, {0}, {2}, nullptr);
+  for (const int layer : {0, 1}) EXPECT_EQ(element(pool.tensor(layer, "value"), 2), 10 + layer);
+
+  pool.share(0, {0, 1});
+  EXPECT_EQ(pool.usage(0).shared_pages, 2);
+  pool.release(0, {0, 1, 1});
+  EXPECT_EQ(pool.usage(0).shared_pages, 0);
+  EXPECT_THAT(pool.allocate(0, 2, nullptr), ElementsAre(1, 3));
+}
+
+TEST_F(KvPoolTest, IdleMemoryGoesToTheGroupThatNeedsIt) {
+  const KvPool pool(context, device, {paged(4, 0, kGranule), recurrent(kGranule)}, 4, 4 * kGranule);
+  const KvPool::Pages pages = pool.allocate(0, 3, nullptr);
+  const auto full = figures_of(pool.usage());
+  EXPECT_EQ(failure_of(KERNELGEN_OUT_OF_MEMORY, [&] { pool.allocate(1, 3, nullptr); }),
+            "the KV pool's budget of 8388608 bytes is spent: the recurrent layers need 3 pages and have 1 free");
+  EXPECT_EQ(figures_of(pool.usage()), full);
+
+  pool.release(0, pages);
+  EXPECT_THAT(pool.allocate(1, 3, nullptr), ElementsAre(0, 1, 2));
+  EXPECT_EQ(pool.usage().mapped_bytes, 4 * kGranule);
+  EXPECT_EQ(taps().stream_wait.calls, 1);
+}
+
+TEST_F(KvPoolTest, AFailedGrowthIsUndone) {
+  for (Tap* tap : {&taps().create, &taps().map, &taps().access}) {
+    const KvPool pool(context, device, {paged(4, 0, kGranule)}, 4, 8 * kGranule);
+    const auto before = figures_of(pool.usage());
+    tap->fail_after(2);
+    EXPECT_EQ(failure_of(KERNELGEN_OUT_OF_MEMORY, [&] { pool.allocate(0, 5, nullptr); }),
+              "the device ran out of memory growing the KV pool: the full layers need 5 pages and have 1 free");
+    EXPECT_EQ(figures_of(pool.usage()), before);
+    EXPECT_THAT(pool.allocate(0, 5, nullptr), ElementsAre(0, 1, 2, 3, 4));
+  }
+}
+
+TEST_F(KvPoolTest, UnmapsAllThatItMapped) {
+  KvPool(context, device, {paged(4, 0, kGranule), recurrent()}, 4, 8 * kGranule).allocate(0, 3, nullptr);
+  EXPECT_EQ(taps().map.calls, 4);
+  EXPECT_EQ(taps().unmap.calls, 4);
+}
+
+TEST_F(KvPoolTest, RefusesWrongPagesAndChangesNothing) {
+  const KvPool pool(context, device, {paged(4)}, 4, kGranule);
+  pool.allocate(0, 2, nullptr);
+  const auto before = figures_of(pool.usage());
+  EXPECT_REFUSED(pool.release(0, {0, 2}), "page 2 is not allocated");
+  EXPECT_REFUSED(pool.release(0, {0, 1, 1}), "page 1 is released 2 times, but its count of references is 1");
+  EXPECT_REFUSED(pool.share(0, {0, -1}), "page -1 is not allocated");
+  EXPECT_REFUSED(pool.copy(0, {0, 0}, {1, 99}, nullptr), "page 99 is not allocated");
+  EXPECT_REFUSED(pool.allocate(1, 1, nullptr), "group is 1, but must be from 0 to 0");
+  EXPECT_REFUSED(pool.usage(-2), "group is -2");
+  EXPECT_REFUSED(pool.tensor(1, "value"), "layer is 1, but must be from 0 to 0");
+  EXPECT_REFUSED(pool.tensor(0, "state"), "layer 0 has no tensor \"state\"; it has ballast, value");
+  EXPECT_EQ(kernelgen_kv_pool_allocate(pool.get(), 0, nullptr, 1, nullptr), KERNELGEN_BAD_INPUT);
+  EXPECT_EQ(figures_of(pool.usage()), before);
+  EXPECT_EQ(taps().device_copy.calls, 0);
+}
+
+TEST_F(KvPoolTest, RefusesWrongDescriptions) {
+  const auto create = [&](const std::vector<kernelgen_kv_layer>& layers, std::int64_t page_size = 4) {
+    return KvPool(context, device, layers, page_size, kGranule);
+  };
+  const Operator packed = context.load_json(R"({"op": "attention", "num_heads": 1, "head_dim": 64})");
+  const Operator other = context.load_json(R"({"op": "attention", "num_heads": 1, "head_dim": 64, "page_size": 8})");
+  EXPECT_REFUSED(create({}), "at least one layer");
+  EXPECT_REFUSED(create({paged(4)}, 0), "page_size is 0");
+  EXPECT_REFUSED(create({paged(4), recurrent()}), "budget_bytes is 2097152, but one page of each group takes 4194304");
+  EXPECT_REFUSED(create({paged(4), kv_layer(packed)}), "layers[1]: the operator has neither a paged cache nor");
+  EXPECT_REFUSED(create({kv_layer(other)}), "layers[0]: the operator's page_size is 8, but the pool's is 4");
+  EXPECT_REFUSED(create({{.op = other.get(), .window = 3}}, 8), "must be left zero");
+  EXPECT_REFUSED(create({kernelgen_kv_layer{}}), "has neither op nor tensors");
+  EXPECT_REFUSED(create({paged(0)}), "a size of value is 0");
+  EXPECT_REFUSED(create({paged(4, -1)}), "layers[0].window is -1");
+}
+
+TEST_F(KvPoolTest, TakesLayersFromANewerHeader) {
+  struct NewerLayer {
+    kernelgen_kv_layer known;
+    std::int64_t added;
+  };
+  std::array<NewerLayer, 2> layers = {{{paged(4), 0}, {recurrent(), 0}}};
+  for (NewerLayer& layer : layers) layer.known.struct_size = sizeof layer;
+  const kernelgen_kv_pool_options options{sizeof options, device, &layers[0].known, 2, 4, 2 * kGranule};
+  kernelgen_kv_pool* pool = nullptr;
+  ASSERT_EQ(kernelgen_kv_pool_create(context.get(), &options, &pool), KERNELGEN_OK);
+  std::int32_t group = 0;
+  EXPECT_EQ(kernelgen_kv_pool_group(pool, 1, &group), KERNELGEN_OK);
+  EXPECT_EQ(group, 1);
+  kernelgen_kv_pool_destroy(pool);
+
+  layers[1].added = 1;
+  EXPECT_EQ(kernelgen_kv_pool_create(context.get(), &options, &pool), KERNELGEN_BAD_INPUT);
+  EXPECT_THAT(kernelgen_last_error(), HasSubstr("layers[1] sets fields"));
+}
+
+}  // namespace
+}  // namespace kernelgen

@@ -1,0 +1,158 @@
+// The C++ header, against the shared library.
+
+#include <future>
+#include <kernelgen/kernelgen.hpp>
+#include <mutex>
+
+#include "support/files.h"
+#include "tests/kernels/attention_specs.h"
+#include "tests/kernels/test_cache.h"
+#include "tests/runtime/stub_libcuda.h"
+#include "tests/support/helpers.h"
+
+namespace kernelgen {
+namespace {
+
+using testing::Contains;
+using testing::HasSubstr;
+using testing::Pair;
+
+template <class Action>
+std::string failure(kernelgen_status status, Action action) {
+  try {
+    action();
+  } catch (const Exception& exception) {
+    EXPECT_EQ(exception.status(), status) << exception.what();
+    return exception.what();
+  }
+  ADD_FAILURE() << "nothing was thrown";
+  return "";
+}
+
+class Library : public testing::Test {
+ protected:
+  // The tensors point at nothing, which does for the stub driver.
+  static void launch_one_token(const Operator& op, kernelgen_device device) {
+    const auto at = [](std::uintptr_t number) { return reinterpret_cast<void*>(number << 32); };
+    const Tensor keys(at(1), device, kBf16, {1, 2, 64});
+    const Tensor offsets(at(2), device, kInt32, {2});
+    op.launch({{"q", Tensor(at(3), device, kBf16, {1, 8, 64})},
+               {"k", keys},
+               {"v", keys},
+               {"cu_seqlens_q", offsets},
+               {"cu_seqlens_k", offsets},
+               {"out", Tensor(at(4), device, kBf16, {1, 8, 64}, {1024, 128, 1})}},
+              {.stream = at(5), .workspace = at(6), .workspace_bytes = op.workspace_size(device, {1, 1, 1})});
+  }
+
+  const TemporaryFolder folder;
+};
+
+TEST_F(Library, LaunchesThroughTheInstalledDriver) {
+  const ScopedVariable driver("KERNELGEN_DRIVER", KERNELGEN_STUB_DRIVER);
+  stub::reset();
+  const Operator op = Context({.cache_dir = shared_test_cache().c_str()}).load_json(packed_attention());
+  launch_one_token(op, cuda_device());
+  EXPECT_EQ(stub::state().last_launch.stream, reinterpret_cast<void*>(std::uintptr_t{5} << 32));
+
+  stub::state().launch_result = CUDA_ERROR_ILLEGAL_ADDRESS;
+  EXPECT_THAT(failure(KERNELGEN_DEVICE_FAILED, [&] { launch_one_token(op, cuda_device()); }), HasSubstr("error 700"));
+}
+
+TEST_F(Library, NamesAWrongOptionOrLimit) {
+  const auto refusal = [](kernelgen_options options) {
+    return failure(KERNELGEN_BAD_INPUT, [&] { Context{options}; });
+  };
+  EXPECT_THAT(refusal({.arch = "sm_75"}), HasSubstr("the targets are sm_80"));
+  EXPECT_THAT(refusal({.sm_count = -1}), HasSubstr("sm_count is -1"));
+  EXPECT_THAT(refusal({.flags = 8}), HasSubstr("unknown bits 0x8"));
+  const Operator op = Context().load_json(packed_attention());
+  EXPECT_THAT(failure(KERNELGEN_BAD_INPUT, [&] { op.workspace_size(kSimulator, {-1, 1, 1}); }),
+              HasSubstr("max_tokens is -1"));
+}
+
+TEST_F(Library, LoadsAFileAndNamesItInErrors) {
+  const std::string path = folder / "spec.json";
+  const Context context;
+  EXPECT_THAT(failure(KERNELGEN_BAD_INPUT, [&] { context.load_file(path); }), HasSubstr(path));
+  write_file_atomically(path, "\n ?");
+  EXPECT_THAT(failure(KERNELGEN_BAD_INPUT, [&] { context.load_file(path); }), HasSubstr(path + ":2:2: "));
+  write_file_atomically(path, packed_attention());
+  EXPECT_NE(context.load_file(path).get(), nullptr);
+}
+
+TEST_F(Library, AMissIsAnErrorWhenCompilingIsSwitchedOff) {
+  const auto miss = [&](std::uint32_t flags) {
+    const Context context({.cache_dir = folder.path().c_str(), .arch = "sm_89", .flags = flags});
+    return failure(KERNELGEN_NOT_CACHED, [&] { context.load_json(packed_attention()).prepare(kSimulator); });
+  };
+  EXPECT_THAT(miss(KERNELGEN_FLAG_NO_COMPILE), HasSubstr("for sm_89 is not in the kernel cache"));
+  const ScopedVariable variable("KERNELGEN_NO_COMPILE", "1");
+  EXPECT_THAT(miss(0), HasSubstr(folder.path().string()));
+}
+
+TEST_F(Library, EachThreadHasItsOwnLastError) {
+  EXPECT_EQ(kernelgen_prepare(nullptr, kSimulator), KERNELGEN_BAD_INPUT);
+  std::async(std::launch::async, [] {
+    EXPECT_STREQ(kernelgen_last_error(), "");
+    EXPECT_EQ(kernelgen_context_create(nullptr, nullptr), KERNELGEN_BAD_INPUT);
+    EXPECT_STREQ(kernelgen_last_error(), "context is null");
+  }).get();
+  const Context succeeds;
+  EXPECT_STREQ(kernelgen_last_error(), "op is null");
+}
+
+struct Messages {
+  static void add(void* self, std::int32_t level, const char* message) {
+    auto& messages = *static_cast<Messages*>(self);
+    const std::lock_guard lock(messages.mutex);
+    messages.all.emplace_back(level, message);
+  }
+
+  std::mutex mutex;
+  std::vector<std::pair<std::int32_t, std::string>> all;
+};
+
+TEST_F(Library, TellsTheCallbackAndPrintsNothing) {
+  const std::string not_a_folder = folder / "file";
+  write_file_atomically(not_a_folder, "");
+  Messages messages;
+  testing::internal::CaptureStdout();
+  testing::internal::CaptureStderr();
+  Context({.cache_dir = not_a_folder.c_str(), .log = Messages::add, .log_user_data = &messages})
+      .load_json(attention_spec(R"("num_heads": 1, "head_dim": 8)"))
+      .prepare(kSimulator);
+  EXPECT_EQ(testing::internal::GetCapturedStdout() + testing::internal::GetCapturedStderr(), "");
+  EXPECT_THAT(messages.all, Contains(Pair(KERNELGEN_LOG_PROGRESS, "compiling attention_prefill for sm_90a")));
+  EXPECT_THAT(messages.all, Contains(Pair(KERNELGEN_LOG_NOTICE, HasSubstr(not_a_folder))).Times(1));
+}
+
+TEST_F(Library, LetsNoExceptionOutNotEvenTheCallbacks) {
+  const auto message_after = [&](kernelgen_log_callback log) {
+    const Operator op = Context({.cache_dir = folder.path().c_str(), .log = log}).load_json(packed_attention());
+    EXPECT_EQ(kernelgen_prepare(op.get(), kSimulator), KERNELGEN_INTERNAL);
+    return std::string(kernelgen_last_error());
+  };
+  EXPECT_EQ(message_after([](void*, std::int32_t, const char*) { throw std::logic_error("mine"); }), "mine");
+  EXPECT_THAT(message_after([](void*, std::int32_t, const char*) { throw Messages(); }), HasSubstr("exception"));
+}
+
+TEST_F(Library, ACopiedTensorOwnsItsSizes) {
+  Tensor copy(nullptr, kSimulator, kFp32, {1});
+  copy = Tensor(nullptr, kSimulator, kFp16, {2, 3}, {8, 1});
+  const Tensor second = copy;
+  copy = Tensor(nullptr, kSimulator, kFp32, {9, 9});
+  const kernelgen_tensor& view = *second;
+  EXPECT_THAT((std::array{view.shape[0], view.shape[1], view.strides[0]}), testing::ElementsAre(2, 3, 8));
+  EXPECT_EQ((*copy).strides, nullptr);
+  EXPECT_THAT(failure(KERNELGEN_BAD_INPUT, [] { Tensor(nullptr, kSimulator, kFp16, {2, 3}, {1}); }),
+              HasSubstr("stride"));
+}
+
+TEST_F(Library, TheManualShowsTheExampleAsItIs) {
+  EXPECT_THAT(read_file(KERNELGEN_SOURCE_DIR "/docs/library.md"),
+              HasSubstr(read_file(KERNELGEN_SOURCE_DIR "/examples/attention.cpp")));
+}
+
+}  // namespace
+}  // namespace kernelgen

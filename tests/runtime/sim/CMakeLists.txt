@@ -1,0 +1,4 @@
+kernelgen_test(sim
+  SOURCES checks_test.cpp compiled_test.cpp driver_test.cpp execution_test.cpp instructions_test.cpp rig.cpp triton_test.cpp
+  USES kernelgen_sim kernelgen_compiler)
+target_compile_definitions(sim_tests PRIVATE KERNELGEN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
