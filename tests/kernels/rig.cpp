@@ -1,0 +1,112 @@
+#include "tests/kernels/rig.h"
+
+#include <charconv>
+
+#include "tests/support/helpers.h"
+#include "tools/harness/call_tensors.h"
+#include "tools/harness/operators.h"
+
+namespace kernelgen {
+namespace {
+
+using harness::LengthHints;
+using harness::TensorSet;
+
+std::optional<int> gpu_under_test() {
+  const std::string name = environment_value("KERNELGEN_TEST_DEVICE").value_or("sim");
+  if (name == "sim") return std::nullopt;
+  if (name == "cuda") return 0;
+  constexpr std::string_view kPrefix = "cuda:";
+  int ordinal = 0;
+  const char* const end = name.data() + name.size();
+  if (name.starts_with(kPrefix) &&
+      std::from_chars(name.data() + kPrefix.size(), end, ordinal) == std::from_chars_result{end, std::errc()}) {
+    return ordinal;
+  }
+  refuse("KERNELGEN_TEST_DEVICE is \"{}\", but must be sim, cuda or cuda:N", name);
+}
+
+}  // namespace
+
+bool testing_on_gpu() { return gpu_under_test().has_value(); }
+
+Rig::Rig(std::string_view spec_json, const RigOptions& options) : device_{KERNELGEN_DEVICE_CUDA, 0} {
+  EngineOptions chosen{.cache = options.cache, .check_metadata = options.check_metadata};
+  if (const auto name = environment_value("KERNELGEN_TEST_ARCH")) chosen.target = &parse_target(*name);
+  if (const auto ordinal = gpu_under_test()) {
+    device_.index = *ordinal;
+  } else {
+    if (chosen.target == nullptr) chosen.target = &parse_target(options.target);
+    chosen.gpu_driver = &sim::driver();
+    device_.index =
+        sim::device_ordinal(*chosen.target, options.sm_count != 0 ? options.sm_count : chosen.target->usual_sm_count);
+  }
+  engine_ = std::make_shared<Engine>(chosen);
+  op_ = engine_->load(parse_spec(spec_json));
+}
+
+const Target& Rig::target() const { return engine_->target_for(properties_of(engine_->device_for(device_))); }
+
+TensorSet Rig::random_inputs(std::string_view workload, std::uint64_t seed) const {
+  return harness::random_inputs(spec(), harness::parse_workload(workload), seed);
+}
+
+harness::StagedCall Rig::stage(TensorSet& tensors, LengthHints hints) const {
+  return {*engine_, *op_, device_, tensors, hints};
+}
+
+Outcome Rig::run(const TensorSet& inputs, LengthHints hints) const {
+  Outcome outcome{harness::with_outputs(spec(), inputs)};
+  harness::StagedCall staged = stage(outcome.tensors, hints);
+  outcome.counters = staged.run();
+  for (const auto& launch : staged.report().launches) outcome.kernels.push_back(launch.kernel.kernel->name);
+  return outcome;
+}
+
+void Rig::expect_right(const TensorSet& inputs, const TensorSet& outputs) const {
+  harness::check_inputs(spec(), inputs);
+  expect_agreement(harness::reference(spec(), inputs), outputs);
+}
+
+Outcome Rig::check(const TensorSet& inputs, LengthHints hints) const {
+  Outcome outcome = run(inputs, hints);
+  SCOPED_TRACE(formatted("{} on {}, by {}", spec().canonical, target().name, joined(outcome.kernels)));
+  expect_right(inputs, outcome.tensors);
+  return outcome;
+}
+
+Outcome Rig::check(std::string_view workload, LengthHints hints) const {
+  SCOPED_TRACE(workload);
+  return check(random_inputs(workload), hints);
+}
+
+void expect_agreement(const std::vector<harness::ExpectedTensor>& expected, const TensorSet& outputs) {
+  EXPECT_THAT(harness::compare(expected, outputs).faults(), testing::IsEmpty());
+}
+
+void upload(const harness::StagedCall& staged, const std::string& name, const harness::HostTensor& values) {
+  const Driver& driver = staged.stream().driver();
+  const auto address = reinterpret_cast<CUdeviceptr>(EditableCall(staged.call())[name].tensor.data);
+  driver.check(driver.copy_to_device_async(address, values.data(), values.byte_count(), staged.stream().get()),
+               "copying to the device");
+  staged.stream().synchronize();
+}
+
+CapturedGraph::CapturedGraph(const harness::Stream& stream, const std::function<void()>& enqueue)
+    : stream_(stream), executable_(nullptr, stream.driver().graph_exec_destroy) {
+  const Driver& driver = stream.driver();
+  driver.check(driver.stream_begin_capture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "beginning a capture");
+  enqueue();
+  CUgraph graph = nullptr;
+  driver.check(driver.stream_end_capture(stream.get(), &graph), "ending a capture");
+  const harness::Owned<CUgraph> owned_graph(graph, driver.graph_destroy);
+  CUgraphExec executable = nullptr;
+  driver.check(driver.graph_instantiate(&executable, graph, 0), "instantiating a graph");
+  executable_.reset(executable);
+}
+
+void CapturedGraph::replay() const {
+  stream_.driver().check(stream_.driver().graph_launch(executable_.get(), stream_.get()), "replaying a graph");
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,5 @@
+add_subdirectory(harness)
+add_subdirectory(cli)
+if(KERNELGEN_TESTS)
+  add_subdirectory(benchmarks)
+endif()

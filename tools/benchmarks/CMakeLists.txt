@@ -1,0 +1,25 @@
+add_library(stub_driver MODULE stub_driver.cpp)
+target_include_directories(stub_driver PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(stub_driver PRIVATE kernelgen_cuda_headers)
+
+# Linked to the shared library, as an engine would be.
+kernelgen_library(stub_call SOURCES stub_call.cpp USES kernelgen)
+target_compile_definitions(kernelgen_stub_call PRIVATE
+  KERNELGEN_STUB_DRIVER="$<TARGET_FILE:stub_driver>" KERNELGEN_LLAMA_SPEC="${PROJECT_SOURCE_DIR}/specs/models/llama3-8b.json")
+add_dependencies(kernelgen_stub_call stub_driver)
+
+add_executable(launch_probe launch_probe.cpp)
+target_link_libraries(launch_probe PRIVATE kernelgen_stub_call)
+
+add_executable(launch_benchmarks launch_benchmarks.cpp)
+target_link_libraries(launch_benchmarks PRIVATE kernelgen_stub_call benchmark::benchmark_main)
+
+add_executable(kv_benchmarks kv_benchmarks.cpp)
+target_compile_definitions(kv_benchmarks PRIVATE KERNELGEN_STUB_DRIVER="$<TARGET_FILE:stub_driver>")
+target_link_libraries(kv_benchmarks PRIVATE kernelgen benchmark::benchmark_main)
+add_dependencies(kv_benchmarks stub_driver)
+
+add_executable(compile_probe compile_probe.cpp)
+target_link_libraries(compile_probe PRIVATE kernelgen_codegen kernelgen_compiler)
+
+add_custom_target(benchmarks DEPENDS launch_probe launch_benchmarks kv_benchmarks compile_probe kernelgen_cli)

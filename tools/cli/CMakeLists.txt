@@ -1,0 +1,12 @@
+kernelgen_library(commands
+  SOURCES
+    bench_command.cpp cache_command.cpp common_options.cpp compile_command.cpp descriptions.cpp destinations.cpp
+    doctor_command.cpp json_object.cpp run_command.cpp text_table.cpp
+  USES kernelgen_harness)
+
+add_executable(kernelgen_cli command_line.cpp main.cpp)
+target_link_libraries(kernelgen_cli PRIVATE kernelgen_commands CLI11::CLI11)
+set_target_properties(kernelgen_cli PROPERTIES OUTPUT_NAME kernelgen)
+
+# CLI11 takes three times as long to compile when optimised, and parses a command line in well under a millisecond.
+set_source_files_properties(command_line.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/log.h"
+#include "tools/cli/json_object.h"
+
+// Each command takes its flags as they were typed, and prints nothing itself.
+namespace kernelgen {
+struct Driver;
+}
+
+namespace kernelgen::cli {
+
+struct CommonOptions {
+  std::vector<std::string> archs;
+  std::string device = "auto";
+  std::string cache_dir;
+  bool no_compile = false;
+  int sm_count = 0;
+  Log log;
+  const Driver* gpu_driver = nullptr;  // null: the installed driver
+};
+
+// A command's result, in both its forms.
+struct Report {
+  JsonObject json;
+  std::string text;
+  std::vector<std::string> failures;  // the result is still printed, but the command has failed
+};
+
+struct CompileOptions {
+  std::vector<std::string> specs;
+  std::vector<std::string> emit;
+  std::string out;
+};
+Report compile_command(const CommonOptions& common, const CompileOptions& options);
+
+struct RunOptions {
+  std::string spec;
+  std::optional<std::string> inputs;
+  std::optional<std::string> outputs;
+  std::vector<std::string> shapes;
+  std::uint64_t seed = 0;
+  bool check = false;
+  std::int64_t max_q_len = 0;
+  std::int64_t max_kv_len = 0;
+};
+Report run_command(const CommonOptions& common, const RunOptions& options);
+
+struct BenchOptions {
+  std::vector<std::string> specs;
+  std::vector<std::string> shapes;
+  std::uint64_t seed = 0;
+};
+Report bench_command(const CommonOptions& common, const BenchOptions& options);
+
+Report doctor_command(const CommonOptions& common);
+
+Report cache_list_command(const CommonOptions& common);
+Report cache_stats_command(const CommonOptions& common);
+
+}  // namespace kernelgen::cli

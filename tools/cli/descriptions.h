@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "runtime/loaded_operator.h"
+#include "runtime/sim/simulator.h"
+#include "tools/cli/json_object.h"
+#include "tools/cli/text_table.h"
+
+// How more than one command shows kernels and counters.
+namespace kernelgen::cli {
+
+// Enough of a key to tell kernels apart by eye.
+std::string short_key(std::string_view hex);
+
+JsonObject kernel_json(const KernelReport& report);
+TextTable kernel_table();
+TextTable::Row kernel_row(const KernelReport& report);
+
+JsonObject counters_json(const sim::Counters& counters);
+
+}  // namespace kernelgen::cli

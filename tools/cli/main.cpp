@@ -1,0 +1,56 @@
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <new>
+
+#include "support/error.h"
+#include "tools/cli/command_line.h"
+#include "tools/cli/common_options.h"
+
+namespace kernelgen::cli {
+namespace {
+
+enum ExitStatus : std::uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2 };
+
+void tell(const std::string& message) { std::fprintf(stderr, "kernelgen: %s\n", message.c_str()); }
+
+ExitStatus failed(ExitStatus status, const std::string& message) {
+  tell("error: " + message);
+  return status;
+}
+
+void print_result(const std::string& text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail(ErrorKind::kIo, "cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+ExitStatus carry_out(Invocation invocation) {
+  invocation.common.log.callback = [](LogLevel, const std::string& message) { tell(message); };
+  check_common_options(invocation.common);
+  const Report report = invocation.command(invocation.common);
+  print_result(invocation.json ? report.json.text() : report.text);
+  return report.failures.empty() ? kSuccess : failed(kFailure, joined(report.failures, "\n  "));
+}
+
+}  // namespace
+}  // namespace kernelgen::cli
+
+int main(int argc, char** argv) {
+  using namespace kernelgen;
+  using namespace kernelgen::cli;
+  // A closed pipe or a file size limit becomes a failed write, which is reported and cleaned up after.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return carry_out(parse_command_line(argc, argv));
+  } catch (const Error& error) {
+    return failed(error.kind() == ErrorKind::kBadInput ? kBadInput : kFailure, error.what());
+  } catch (const std::bad_alloc&) {
+    return failed(kFailure, "out of memory");
+  } catch (const std::exception& error) {
+    return failed(kFailure, error.what());
+  }
+}

@@ -1,0 +1,149 @@
+#include <filesystem>
+#include <set>
+#include <utility>
+
+#include "support/error.h"
+#include "tools/cli/common_options.h"
+#include "tools/cli/descriptions.h"
+#include "tools/cli/destinations.h"
+#include "tools/harness/call_tensors.h"
+#include "tools/harness/operators.h"
+#include "tools/harness/safetensors.h"
+#include "tools/harness/staged_call.h"
+
+namespace kernelgen::cli {
+namespace {
+
+using harness::TensorSet;
+
+void check_destination(const RunOptions& options) {
+  if (!options.outputs) return;
+  check_output_file(*options.outputs);
+  for (const std::string& source : {options.spec, options.inputs.value_or("")}) {
+    std::error_code missing;
+    if (std::filesystem::equivalent(source, *options.outputs, missing)) {
+      refuse("--outputs would overwrite {}, which is an input", source);
+    }
+  }
+}
+
+TensorSet read_inputs(const Spec& spec, const std::string& file) {
+  TensorSet inputs = harness::read_safetensors(file);
+  try {
+    harness::check_inputs(spec, inputs);
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {}", file, error.what());
+  }
+  return inputs;
+}
+
+std::string shape_text(const Spec& spec, const RunOptions& options) {
+  return options.shapes.empty() ? std::string(harness::default_shapes(spec).run) : joined(options.shapes, "+");
+}
+
+TensorSet obtain_inputs(const Spec& spec, const RunOptions& options) {
+  if (options.inputs) return read_inputs(spec, *options.inputs);
+  return harness::random_inputs(spec, harness::parse_workload(shape_text(spec, options)), options.seed);
+}
+
+struct Execution {
+  CallReport call;
+  std::uint64_t compiled;
+  std::optional<sim::Counters> counters;
+};
+
+Execution execute(const CommonOptions& common, const Placement& placement, const Spec& spec, TensorSet& tensors,
+                  harness::LengthHints hints) {
+  EngineOptions options = engine_options(common, placement.target);
+  options.check_metadata = true;
+  const auto engine = std::make_shared<Engine>(options);
+  const std::shared_ptr<LoadedOperator> op = engine->load(spec);
+  harness::StagedCall call(*engine, *op, placement.device, tensors, hints);
+  const std::optional<sim::Counters> counters = call.run();
+  if (!call.report().from_disk) op->store_launch_block(call.call());
+  return {call.report(), engine->kernels().compile_count(), counters};
+}
+
+void add_call(Report& report, const Execution& execution, TextTable summary) {
+  const CallReport& call = execution.call;
+  const char* const origin = call.from_disk ? "disk" : "planned";
+  report.json.set("compiled", execution.compiled)
+      .set("shape_hash", call.shape_hash)
+      .set("launch_block", origin)
+      .set("workspace_bytes", call.workspace_bytes);
+  report.text += summary.add({"shape hash", call.shape_hash})
+                     .add({"launch block", origin})
+                     .add({"workspace", bytes_text(call.workspace_bytes)})
+                     .text();
+}
+
+void add_launches(Report& report, const std::vector<CallReport::Launch>& launches) {
+  std::set<Digest> listed;
+  std::vector<JsonObject> kernels_json;
+  std::vector<JsonObject> launches_json;
+  TextTable table = kernel_table();
+  for (const auto& [kernel, blocks, threads] : launches) {
+    launches_json.push_back(
+        JsonObject().set("name", kernel.kernel->name).set("blocks", blocks).set("threads", threads));
+    if (!listed.insert(kernel.kernel->key).second) continue;
+    kernels_json.push_back(kernel_json(kernel));
+    table.add(kernel_row(kernel));
+  }
+  report.json.set("kernels", kernels_json).set("launches", launches_json);
+  report.text += '\n' + (launches.empty() ? "nothing to launch\n" : table.text());
+}
+
+void add_counters(Report& report, const sim::Counters& counters) {
+  report.json.set("counters", counters_json(counters));
+  report.text += '\n' + TextTable(1)
+                            .add({"launches", count_text(counters.launches)})
+                            .add({"warp instructions", count_text(counters.warp_instructions)})
+                            .add({"MMA flops", count_text(counters.mma_flops)})
+                            .add({"global reads", bytes_text(counters.global_read_bytes)})
+                            .add({"global writes", bytes_text(counters.global_write_bytes)})
+                            .add({"shared wavefronts / ideal",
+                                  ratio_text(counters.shared_wavefronts, counters.ideal_shared_wavefronts)})
+                            .text();
+}
+
+void add_check(Report& report, const harness::Comparison& comparison) {
+  std::vector<JsonObject> tensors;
+  TextTable table = TextTable(1).add({"output", "error", "tolerance", "worst row"});
+  for (const harness::TensorComparison& tensor : comparison.tensors) {
+    tensors.emplace_back().set("name", tensor.name).set("error", tensor.error).set("tolerance", tensor.tolerance);
+    if (tensor.worst_row_error) tensors.back().set("worst_row_error", *tensor.worst_row_error);
+    table.add({tensor.name, formatted("{:.1e}", tensor.error), formatted("{:.1e}", tensor.tolerance),
+               tensor.worst_row_error ? formatted("{:.1e}", *tensor.worst_row_error) : "-"});
+  }
+  report.failures = comparison.faults();
+  report.json.set(
+      "check", JsonObject().set("passed", comparison.passed()).set("tensors", tensors).set("faults", report.failures));
+  report.text += formatted("\n{}check against the float64 reference: {}\n", table.text(),
+                           comparison.passed() ? "passed" : "FAILED");
+}
+
+}  // namespace
+
+Report run_command(const CommonOptions& common, const RunOptions& options) {
+  const auto [spec, label] = load_spec(options.spec);
+  check_destination(options);
+  TensorSet tensors = harness::with_outputs(spec, obtain_inputs(spec, options));
+  const Placement placement = choose_placement(common);
+  // Before the launch, which may change tensors in place.
+  const auto expected = options.check ? harness::reference(spec, tensors) : std::vector<harness::ExpectedTensor>();
+  const Execution execution = execute(common, placement, spec, tensors, {options.max_q_len, options.max_kv_len});
+  const TensorSet outputs = harness::written_tensors(spec, std::move(tensors));
+  if (options.outputs) harness::write_safetensors(*options.outputs, outputs);
+
+  Report report;
+  const std::string source = options.inputs.value_or(formatted("random, {}", shape_text(spec, options)));
+  add_call(report, execution,
+           TextTable(2).add({"spec", label}).add({"device", placement.text()}).add({"inputs", source}));
+  add_launches(report, execution.call.launches);
+  report.json.set("device", placement.json());
+  if (execution.counters) add_counters(report, *execution.counters);
+  if (options.check) add_check(report, harness::compare(expected, outputs));
+  return report;
+}
+
+}  // namespace kernelgen::cli

@@ -1,0 +1,76 @@
+"""The table of operators, and the cases that each is checked and timed on."""
+
+from gpu_check.cases import Case, Operator, decode, prefill
+
+PACKED = {"name": "llama3-packed", "op": "attention", "num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
+PAGED = PACKED | {"name": "llama3", "page_size": 16}
+NARROW = PAGED | {"name": "d64-fp16", "dtype": "fp16", "head_dim": 64}
+WIDE = PAGED | {"name": "d256", "num_heads": 16, "num_kv_heads": 2, "head_dim": 256}
+
+# Between them these two launch every kernel of a spec.
+MIXED = prefill(150) + prefill(5, after=200) + decode(333)
+DECODES = decode(1500) + decode(37)
+
+ATTENTION = Operator(
+    torch_module="gpu_check.with_torch.attention",
+    small=[Case(spec, batch) for spec in (PAGED, PACKED, NARROW, WIDE) for batch in (MIXED, DECODES)],
+    graphs=[
+        [
+            Case(PAGED, decode(1, batch=3)),
+            Case(PAGED, decode(20_000) + decode(17) + decode(4096)),
+            Case(PAGED, prefill(0) + prefill(3, after=700) + prefill(0)),
+        ],
+        [Case(PAGED, MIXED), Case(PAGED, decode(9000) + prefill(40, after=2000) + prefill(100))],
+    ],
+    timed=[
+        Case(PAGED, prefill(4096)),
+        Case(PAGED, prefill(16_384)),
+        Case(PAGED, prefill(1024, batch=8)),
+        Case(PACKED, prefill(4096)),
+        Case(NARROW, prefill(4096)),
+        Case(WIDE, prefill(4096)),
+        Case(PAGED, decode(32_768)),
+        Case(PAGED, decode(2048, batch=4)),
+        Case(PAGED, decode(4096, batch=32)),
+        Case(PAGED, decode(2048, batch=256)),
+        Case(NARROW, decode(4096, batch=32)),
+        Case(WIDE, decode(4096, batch=32)),
+    ],
+)
+
+RECURRENCE = {"name": "kda-alone", "op": "kda", "num_heads": 32, "head_dim": 128, "state_layout": "vk"}
+KIMI = RECURRENCE | {"name": "kimi-linear", "conv_width": 4, "output_norm": "sigmoid", "norm_eps": 1e-5}
+K3_SHARD = KIMI | {"name": "kimi-k3-of-8", "num_heads": 12, "gate": "bounded", "lower_bound": -5}
+GATED_DELTA = KIMI | {"name": "qwen3-next", "num_heads": 16, "num_v_heads": 32, "decay": "head"}
+GATED_DELTA |= {"state_layout": "kv", "output_norm": "silu", "norm_eps": 1e-6}
+DRAFTS = KIMI | {"name": "kimi-linear-drafts", "speculative": True}
+
+# KDA has no keys to count, so only the new tokens of these matter.
+PROMPTS = prefill(70) + prefill(2) + prefill(1)
+TOKENS = prefill(1, batch=3)
+
+KDA = Operator(
+    torch_module="gpu_check.with_torch.kda",
+    small=[
+        *(Case(spec, batch) for spec in (KIMI, GATED_DELTA) for batch in (PROMPTS, TOKENS)),
+        Case(K3_SHARD, prefill(200)),
+        Case(DRAFTS, prefill(4) + prefill(2)),
+    ],
+    graphs=[
+        [Case(KIMI, TOKENS), Case(KIMI, prefill(0) + prefill(3) + prefill(0))],
+        [Case(KIMI, PROMPTS), Case(KIMI, prefill(1) + prefill(0) + prefill(72))],
+        [Case(K3_SHARD, prefill(600) + prefill(1)), Case(K3_SHARD, prefill(33) + prefill(500))],
+    ],
+    timed=[
+        Case(RECURRENCE, prefill(8192)),
+        Case(RECURRENCE, prefill(1024, batch=8)),
+        Case(RECURRENCE, prefill(1, batch=128)),
+        Case(KIMI, prefill(1024, batch=8)),
+        Case(KIMI, prefill(1, batch=128)),
+        Case(K3_SHARD, prefill(8192)),
+        Case(GATED_DELTA, prefill(1024, batch=8)),
+        Case(GATED_DELTA, prefill(1, batch=128)),
+    ],
+)
+
+OPERATORS = (ATTENTION, KDA)

@@ -1,0 +1,66 @@
+"""Gathers all that a run needs into one small folder."""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpu_check.cases import write_spec
+from gpu_check.operators import OPERATORS
+from gpu_check.settings import BINARIES, CACHE, PACKAGE, PROGRAM, BadInputError, CheckError
+
+MOST_BYTES = 50_000_000
+ENTRY = "gpu-check"
+
+
+def run_tool(*command: str | Path) -> None:
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    if ended.returncode != 0:
+        raise CheckError(f"{Path(command[0]).name} exited with status {ended.returncode}: {ended.stderr.strip()}")
+
+
+def warm_cache(folder: Path, arches: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        specs = [write_spec(spec, Path(scratch)) for operator in OPERATORS for spec in operator.specs]
+        run_tool(folder / PROGRAM, "compile", *specs, "--arch", arches, "--cache-dir", folder / CACHE)
+
+
+def gather(binaries: Path, folder: Path) -> None:
+    for binary in BINARIES:
+        (folder / binary).parent.mkdir(parents=True, exist_ok=True)
+        run_tool("strip", "-o", folder / binary, binaries / binary)
+    shutil.copy(PACKAGE.parent / ENTRY, folder)
+    shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def is_packed(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in (ENTRY, *BINARIES))
+
+
+def check_destination(destination: Path) -> None:
+    """Only an earlier pack is replaced, and only if nothing has been added to it."""
+    if not destination.exists():
+        return
+    own: Sequence[str] = [ENTRY, PACKAGE.name, CACHE.name, *(binary.parts[0] for binary in BINARIES)]
+    names = [entry.name for entry in destination.iterdir()] if destination.is_dir() else [destination.name]
+    if strangers := sorted(name for name in names if name not in own or not is_packed(destination)):
+        raise BadInputError(f"packing into {destination} would delete {strangers[0]}; give a new folder")
+
+
+def pack(binaries: Path, destination: Path, warm_arches: str | None, most_bytes: int = MOST_BYTES) -> int:
+    """Returns the folder's size. It appears whole or not at all."""
+    check_destination(destination)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as staging:
+        folder = Path(staging) / "pack"
+        gather(binaries, folder)
+        if warm_arches:
+            warm_cache(folder, warm_arches)
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        if size >= most_bytes:
+            raise CheckError(f"the packed folder would hold {size:,} bytes, but must stay under {most_bytes:,}")
+        if destination.exists():
+            destination.rename(Path(staging) / "earlier")
+        folder.rename(destination)
+    return size

@@ -1,0 +1,94 @@
+"""What the steps found: the results file and its readable summary."""
+
+import json
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gpu_check.settings import CheckError
+
+Status = Literal["passed", "failed", "skipped"]
+TAIL_CHARACTERS = 4000
+SUMMARY_LOG_LINES = 12
+
+
+@dataclass
+class Check:
+    name: str
+    status: Status
+    summary: str
+    figures: dict[str, Any] = field(default_factory=dict)
+    log: str = ""  # the end of the output, after a failure
+
+
+@dataclass
+class StepResult:
+    name: str
+    limit_seconds: float
+    seconds: float
+    checks: list[Check]
+
+    @property
+    def status(self) -> Status:
+        statuses = {check.status for check in self.checks}
+        if "failed" in statuses or not statuses:
+            return "failed"
+        return "passed" if "passed" in statuses else "skipped"
+
+
+def verdict(passed: bool) -> Status:
+    return "passed" if passed else "failed"
+
+
+def tail(text: str) -> str:
+    return text[-TAIL_CHARACTERS:]
+
+
+def attempt(name: str, check: Callable[..., Check], *arguments: Any) -> Check:
+    """Calls check(name, *arguments). Whatever goes wrong in it fails that check alone."""
+    try:
+        return check(name, *arguments)
+    except CheckError as error:
+        summary, _, rest = str(error).partition("\n")
+        return Check(name, "failed", summary, log=tail(rest))
+    except Exception as error:
+        return Check(name, "failed", type(error).__name__, log=tail(traceback.format_exc()))
+
+
+@dataclass
+class Results:
+    started: str
+    device: str
+    budget_seconds: float
+    pending: list[str]  # steps that have not ended
+    steps: list[StepResult] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.pending and all(step.status != "failed" for step in self.steps)
+
+    def add(self, step: StepResult) -> None:
+        self.pending.remove(step.name)
+        self.steps.append(step)
+
+    def write(self, file: Path) -> None:
+        """By rename, so that a run that is killed leaves a whole file."""
+        steps = [{"name": step.name, "status": step.status} | asdict(step) for step in self.steps]
+        text = json.dumps({"passed": self.passed} | asdict(self) | {"steps": steps}, indent=1, allow_nan=False)
+        partial = file.with_name(file.name + ".partial")
+        partial.write_text(text + "\n", encoding="utf-8")
+        partial.replace(file)
+
+
+def step_summary(step: StepResult) -> str:
+    lines = [f"{step.name}: {step.status}"]
+    width = max((len(check.name) for check in step.checks), default=0)
+    for check in step.checks:
+        status = "FAILED" if check.status == "failed" else check.status
+        lines.append(f"  {status:7}  {check.name:{width}}  {check.summary}")
+    # Failures tend to share a cause, and the results file has the other logs.
+    first_log = next((check.log for check in step.checks if check.log), "")
+    lines += [f"    | {line}" for line in first_log.splitlines()[-SUMMARY_LOG_LINES:]]
+    return "\n".join(lines)

@@ -1,0 +1,39 @@
+"""The code that only a GPU reaches. A rehearsal cannot try it, so keep it short."""
+
+from collections.abc import Callable
+
+import torch
+
+WARM_UPS = 5
+SAMPLES = 31
+# Far more than any L2 cache holds. Reading it also keeps the GPU busy while the host queues the timed call, so the
+# time between two events is the GPU's alone.
+EVICTION_BYTES = 1 << 30
+
+
+def select(device: torch.device) -> int:
+    """Makes the GPU and a stream other than the default one current, and returns its number of SMs."""
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def captured(call: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    replay: Callable[[], object] = graph.replay
+    return replay
+
+
+def cold_microseconds(call: Callable[[], object]) -> list[float]:
+    evictor = torch.ones(EVICTION_BYTES // 4, dtype=torch.float32, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(WARM_UPS + SAMPLES)]
+    for start, end in events:
+        # A write would leave dirty lines, which the timed call would pay to flush.
+        evictor.sum()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [1000 * start.elapsed_time(end) for start, end in events[WARM_UPS:]]

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tools/harness/host_tensor.h"
+
+namespace kernelgen::harness {
+
+enum class ErrorMeasure : std::uint8_t {
+  // The RMS error over the RMS value, of the whole tensor and of each vector along its last dimension.
+  kRelativeRms,
+  // The largest |error| / (1 + |value| / 5): absolute for small logarithms, relative for large ones.
+  kLogarithm,
+  // The largest |error|, for values that are only copied.
+  kExact,
+};
+
+// What a reference says that one output must hold.
+struct ExpectedTensor {
+  std::string name;
+  Sizes sizes;
+  ErrorMeasure measure;
+  double tolerance;
+  // Rows of dimension 0 outside this range are padding, and must keep the NaN that they were filled with.
+  std::int64_t first_row;
+  std::int64_t end_row;
+  std::vector<double> values;  // of those rows
+  // A vector that nearly cancels is measured against this share of the typical one.
+  double row_floor = 0.01;
+  // The rows of an in-place tensor that must keep these bytes. Their `values` are ignored.
+  std::map<std::int64_t, std::string> kept_rows = {};
+};
+
+// For results rounded to `dtype`: 6e-3 for bf16 and 1.5e-3 for fp16.
+double rms_tolerance(DType dtype);
+inline constexpr double kLogarithmTolerance = 5e-3;
+// One vector may be this many times worse than the tolerance.
+inline constexpr double kRowSlack = 4;
+
+struct TensorComparison {
+  std::string name;
+  double error = 0;
+  double tolerance = 0;
+  std::optional<double> worst_row_error;  // for kRelativeRms
+  std::vector<std::string> faults;        // sentences that start with the tensor's name
+};
+
+struct Comparison {
+  std::vector<TensorComparison> tensors;
+
+  // All tensors' faults; none if the outputs are right.
+  std::vector<std::string> faults() const;
+  bool passed() const { return faults().empty(); }
+};
+
+Comparison compare(const std::vector<ExpectedTensor>& expected, const TensorSet& actual);
+
+}  // namespace kernelgen::harness

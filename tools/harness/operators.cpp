@@ -1,0 +1,26 @@
+#include "tools/harness/operators.h"
+
+#include "tools/harness/attention.h"
+#include "tools/harness/kda.h"
+#include "tools/harness/kv_ops.h"
+
+namespace kernelgen::harness {
+
+TensorSet random_inputs(const Spec& spec, const Workload& workload, std::uint64_t seed) {
+  Random random(seed);
+  return std::visit([&](const auto& op) { return random_inputs(op, workload, random); }, spec.op);
+}
+
+std::vector<ExpectedTensor> reference(const Spec& spec, const TensorSet& inputs) {
+  return std::visit([&](const auto& op) { return reference(op, inputs); }, spec.op);
+}
+
+UsefulWork useful_work(const Spec& spec, const Workload& workload) {
+  return std::visit([&](const auto& op) { return useful_work(op, workload); }, spec.op);
+}
+
+DefaultShapes default_shapes(const Spec& spec) {
+  return std::visit([](const auto& op) { return default_shapes(op); }, spec.op);
+}
+
+}  // namespace kernelgen::harness
