@@ -1,9 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
+#include <vector>
 
 #include "specs/cache_format.h"
+#include "specs/expression/expression.h"
 #include "specs/metadata.h"
 #include "specs/signature.h"
 
@@ -17,11 +21,24 @@ struct AttentionSpec : CacheFormat {
   float scale;
   bool causal;
   std::optional<int> sliding_window;
+  bool csr_table;
+  std::optional<float> softcap;
+  bool alibi;
+  bool sinks;
+  bool tree_mask;
+  bool batch_invariant;
+  std::optional<expression::Expression> mask;   // a bool
+  std::optional<expression::Expression> score;  // a float
+  // Sorted by name; null if there are none. Shared, because signatures point at the names and outlive a copied spec.
+  std::shared_ptr<const std::vector<expression::Input>> declared_inputs;
 
   static AttentionSpec read(SpecFields& fields);
 
   // The query heads that share a KV head.
   int group_size() const { return num_heads / num_kv_heads; }
+  std::span<const expression::Input> inputs() const {
+    return declared_inputs ? *declared_inputs : std::span<const expression::Input>();
+  }
   std::string_view keys_name() const { return page_size ? "k_cache" : "k"; }
   std::string_view values_name() const { return page_size ? "v_cache" : "v"; }
 

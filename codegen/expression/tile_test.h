@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "specs/expression/expression.h"
+#include "templates/primitives/integers.cuh"
+
+namespace kernelgen::expression {
+
+enum class Verdict : std::uint8_t { kHidden, kMixed, kVisible };
+
+// Some rows of one sequence against some of its keys. No span is empty.
+struct Tile {
+  kg::Span q_positions;
+  kg::Span kv_positions;
+  kg::Span heads;
+  int q_len;
+  int kv_len;
+  int seq;
+  std::span<const std::span<const std::uint32_t>> inputs;  // the bits of each input's elements
+};
+
+// What the kernels conclude from `simplified(mask)`, by the same interval arithmetic.
+Verdict judge(const Expression& simplified_mask, const Tile& tile);
+
+}  // namespace kernelgen::expression

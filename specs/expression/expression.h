@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "specs/dtype.h"
+
+// The `mask` and `score` of an attention spec, parsed and type-checked.
+namespace kernelgen::expression {
+
+enum class Type : std::uint8_t { kBool, kInt, kFloat };
+
+// kScore is a float, and the others are integers.
+enum class Variable : std::uint8_t { kQPos, kKvPos, kQLen, kKvLen, kHead, kSeq, kScore };
+inline constexpr std::array<std::string_view, 7> kVariableNames = {"q_pos", "kv_pos", "q_len", "kv_len",
+                                                                   "head",  "seq",    "score"};
+
+// Every conversion is explicit: the operands of arithmetic and of a comparison are both int or both float, those of
+// logic are bool, and the two branches of kSelect have its own type.
+enum class Operation : std::uint8_t {
+  kConstant,  // `immediate` holds its bits
+  kVariable,  // `immediate` is a Variable
+  kInput,     // `immediate` is the input's position, and the operand its index
+  kToInt,     // from bool
+  kToFloat,   // from int
+  kNot,
+  kNegate,
+  kAbs,
+  kExp,
+  kLog,
+  kTanh,
+  kSqrt,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kRemainder,
+  kMin,
+  kMax,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
+  kEqual,
+  kNotEqual,
+  kAnd,
+  kOr,
+  kSelect,
+};
+
+constexpr int operand_count(Operation operation) {
+  if (operation < Operation::kInput) return 0;
+  if (operation < Operation::kAdd) return 1;
+  return operation < Operation::kSelect ? 2 : 3;
+}
+
+struct Node {
+  Operation operation;
+  Type type;                    // of the result
+  std::array<int, 3> operands;  // positions of earlier nodes
+  std::uint32_t immediate;
+
+  bool operator==(const Node&) const = default;
+};
+
+// Operands come before their users, and the last node is the result. Every operation is defined for every value, so
+// nothing needs to be short-circuited.
+struct Expression {
+  std::vector<Node> nodes;
+
+  bool reads(Variable variable) const {
+    for (const Node& node : nodes) {
+      if (node.operation == Operation::kVariable && node.immediate == static_cast<std::uint32_t>(variable)) return true;
+    }
+    return false;
+  }
+  bool operator==(const Expression&) const = default;
+};
+
+// A 1-D tensor that expressions may index.
+struct Input {
+  std::string name;
+  DType dtype;  // int32 or fp32
+};
+
+inline constexpr int kMostInputs = 16;
+
+}  // namespace kernelgen::expression
