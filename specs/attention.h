@@ -16,6 +16,7 @@ namespace kernelgen {
 // Prefill, decode and any mix of them, over packed keys and values or a paged cache.
 struct AttentionSpec : CacheFormat {
   static constexpr std::string_view kOp = "attention";
+  static constexpr int kMostTreeTokens = 64;  // the bits of a row of tree_mask
 
   int num_heads;
   float scale;

@@ -29,6 +29,10 @@ constexpr std::array kForeignFields = {
     NamePair{"block_size", "page_size"},
     NamePair{"head_size", "head_dim"},
     NamePair{"softmax_scale", "scale"},
+    NamePair{"attn_logit_softcapping", "softcap"},
+    NamePair{"logits_soft_cap", "softcap"},
+    NamePair{"alibi_slopes", "alibi"},
+    NamePair{"mask_mod", "mask"},
     NamePair{"torch_dtype", "dtype"},
 };
 
@@ -51,6 +55,21 @@ std::string excerpt(const json& value) {
 
 std::string one_of(std::span<const std::string_view> choices) {
   return formatted("{}\"{}\"", choices.size() > 1 ? "one of " : "", joined(choices, "\", \""));
+}
+
+std::vector<std::string_view> names_of(std::initializer_list<DType> dtypes) {
+  std::vector<std::string_view> names;
+  for (const DType dtype : dtypes) names.push_back(name_of(dtype));
+  return names;
+}
+
+// The number of choices if the value is none of them.
+std::size_t position_among(std::span<const std::string_view> choices, const json& value) {
+  if (!value.is_string()) return choices.size();
+  std::string spelling = lower_case(value.get<std::string>());
+  if (spelling.starts_with("torch.")) spelling.erase(0, spelling.find('.') + 1);
+  const auto position_of = [&](std::string_view word) { return std::ranges::find(choices, word) - choices.begin(); };
+  return std::min(position_of(spelling), position_of(translated(kDTypeSpellings, spelling)));
 }
 
 std::string describe(IntegerRange range) {
@@ -115,6 +134,15 @@ float SpecFields::real(std::string_view name, std::optional<double> fallback) {
   return rounded;
 }
 
+std::optional<float> SpecFields::optional_positive_real(std::string_view name) {
+  const json* given = find(name);
+  if (given == nullptr) return std::nullopt;
+  const float value = given->is_number() ? real(name, std::nullopt) : 0;
+  if (value < std::numeric_limits<float>::min())
+    refuse_value(name, "a positive number that is normal in fp32, or null for none");
+  return value;
+}
+
 float SpecFields::real_if(bool has_feature, std::string_view name, double fallback, std::string_view feature) {
   const float value = real(name, fallback);
   if (has_feature) return value;
@@ -133,40 +161,56 @@ bool SpecFields::boolean(std::string_view name, bool fallback) {
 }
 
 DType SpecFields::dtype(std::string_view name, std::initializer_list<DType> allowed, DType fallback) {
-  std::vector<std::string_view> names;
-  for (const DType dtype : allowed) names.push_back(name_of(dtype));
   const auto fallback_position = std::ranges::find(allowed, fallback) - allowed.begin();
-  return std::data(allowed)[choice(name, names, fallback_position)];
+  return std::data(allowed)[choice(name, names_of(allowed), fallback_position)];
 }
 
 std::size_t SpecFields::choice(std::string_view name, const std::vector<std::string_view>& choices,
                                std::optional<std::size_t> fallback) {
   const json* given = find(name);
-  std::size_t position = given == nullptr ? fallback.value_or(choices.size()) : choices.size();
-  if (given != nullptr && given->is_string()) {
-    std::string spelling = lower_case(given->get<std::string>());
-    if (spelling.starts_with("torch.")) spelling.erase(0, spelling.find('.') + 1);
-    const auto position_of = [&](std::string_view word) { return std::ranges::find(choices, word) - choices.begin(); };
-    position = std::min(position_of(spelling), position_of(translated(kDTypeSpellings, spelling)));
-  }
+  const std::size_t position = given == nullptr ? fallback.value_or(choices.size()) : position_among(choices, *given);
   if (position == choices.size()) refuse_value(name, one_of(choices));
   resolved_[std::string(name)] = formatted("\"{}\"", choices[position]);
   return position;
+}
+
+std::map<std::string, DType> SpecFields::dtypes_by_name(std::string_view name, std::initializer_list<DType> allowed,
+                                                        std::size_t most) {
+  const json* given = find(name);
+  if (given == nullptr) return {};
+  const std::vector<std::string_view> choices = names_of(allowed);
+  if (!given->is_object()) refuse_value(name, formatted(R"(an object such as {{"name": "{}"}})", choices[0]));
+  if (given->size() > most)
+    refuse_spec(formatted("\"{}\" has {} names, but the limit is {}", name, given->size(), most));
+  std::map<std::string, DType> dtypes;
+  std::vector<std::string> members;
+  for (const auto& [key, value] : given->get_ref<const json::object_t&>()) {
+    const std::size_t position = position_among(choices, value);
+    if (position == choices.size()) {
+      refuse_spec(formatted("{} in \"{}\" is {}, but must be {}", excerpt(key), name, excerpt(value), one_of(choices)));
+    }
+    dtypes[key] = std::data(allowed)[position];
+    members.push_back(formatted("{}: \"{}\"", json(key).dump(), choices[position]));
+  }
+  if (!members.empty()) resolved_[std::string(name)] = formatted("{{{}}}", joined(members));
+  return dtypes;
+}
+
+void SpecFields::code(std::string_view name, const std::function<std::string(std::string_view)>& read) {
+  const json* given = find(name);
+  if (given == nullptr) return;
+  if (!given->is_string()) refuse_value(name, "an expression in a string");
+  try {
+    resolved_[std::string(name)] = json(read(given->get_ref<const std::string&>())).dump();
+  } catch (const Error& error) {
+    refuse_spec(error.what());
+  }
 }
 
 std::string SpecFields::remark(std::string_view name) const {
   const json* given = find(name);
   if (given != nullptr && !given->is_string()) refuse_value(name, "a string");
   return given != nullptr ? given->get<std::string>() : "";
-}
-
-void SpecFields::refuse_if_set(std::initializer_list<std::string_view> names) const {
-  for (const std::string_view name : names) {
-    const json* given = find(name);
-    if (given != nullptr && *given != false && *given != json::object()) {
-      refuse_spec(formatted("\"{}\" is {}, but this release has no kernels for that field", name, excerpt(*given)));
-    }
-  }
 }
 
 void SpecFields::refuse_spec(std::string_view what) const { refuse("{}: {}", origin_, what); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
@@ -37,6 +38,8 @@ class SpecFields {
   int integer(std::string_view name, IntegerRange range, std::optional<int> fallback = std::nullopt);
   std::optional<int> optional_integer(std::string_view name, IntegerRange range);
   float real(std::string_view name, std::optional<double> fallback);
+  // Subnormal values are refused too, so the reciprocal is finite.
+  std::optional<float> optional_positive_real(std::string_view name);
   // For a field that only a `feature` reads. Without the feature the result is 0, and any value but the fallback is
   // refused, as it would be ignored.
   float real_if(bool has_feature, std::string_view name, double fallback, std::string_view feature);
@@ -45,11 +48,15 @@ class SpecFields {
   // Returns the position of the value among `choices`.
   std::size_t choice(std::string_view name, const std::vector<std::string_view>& choices,
                      std::optional<std::size_t> fallback);
+  // An object of at most `most` members, each a dtype.
+  std::map<std::string, DType> dtypes_by_name(std::string_view name, std::initializer_list<DType> allowed,
+                                              std::size_t most);
+  // Hands the field's text, if there is one, to `read`, which returns its canonical spelling. A refusal by `read`
+  // gets the origin put before it.
+  void code(std::string_view name, const std::function<std::string(std::string_view)>& read);
 
   // Free text, which is no part of the canonical form.
   std::string remark(std::string_view name) const;
-  // For fields of the format that this release has no kernels for: they are refused unless absent or false.
-  void refuse_if_set(std::initializer_list<std::string_view> names) const;
 
   [[noreturn]] void refuse_spec(std::string_view what) const;
   std::string canonical() const;

@@ -83,7 +83,8 @@ struct Expression {
 // A 1-D tensor that expressions may index.
 struct Input {
   std::string name;
-  DType dtype;  // int32 or fp32
+  DType dtype;               // int32 or fp32
+  std::string length_label;  // of its free extent: "len(name)", which no other label can equal
 };
 
 inline constexpr int kMostInputs = 16;

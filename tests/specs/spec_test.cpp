@@ -45,8 +45,9 @@ std::vector<std::string> lines_of(std::string_view name) {
 
 TEST(Spec, FillsInTheDefaults) {
   EXPECT_EQ(canonical(kPlain),
-            R"({"causal": true, "dtype": "bf16", "format": 1, "head_dim": 64, "kv_dtype": "bf16", "num_heads": 8, )"
-            R"("num_kv_heads": 8, "op": "attention", "page_table": "dense", "scale": 0.125, "v_head_dim": 64})");
+            R"({"alibi": false, "batch_invariant": false, "causal": true, "dtype": "bf16", "format": 1, )"
+            R"("head_dim": 64, "kv_dtype": "bf16", "num_heads": 8, "num_kv_heads": 8, "op": "attention", )"
+            R"("page_table": "dense", "scale": 0.125, "sinks": false, "tree_mask": false, "v_head_dim": 64})");
 }
 
 TEST(Spec, ReadsEveryField) {
@@ -114,7 +115,7 @@ TEST(Spec, NamesTheActualAndTheExpectedValue) {
       {R"("kv_dtype": "fp16")", R"("kv_dtype" is "fp16", but must be one of "bf16", "fp8_e4m3")"},
       {R"("format": 2)", R"("format" is 2, but must be 1)"},
       {R"("name": 7)", R"("name" is 7, but must be a string)"},
-      {R"("softcap": 50)", R"("softcap" is 50, but this release has no kernels for that field)"},
+      {R"("softcap": 0)", R"("softcap" is 0, but must be a positive number that is normal in fp32, or null for none)"},
   };
   for (const auto& [fields, message] : cases) EXPECT_EQ(refusal(plain_with(fields)), formatted("my.json: {}", message));
 }
