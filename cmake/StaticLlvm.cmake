@@ -1,7 +1,7 @@
 # kernelgen_llvm: LLVM and zstd, linked statically and hidden, because a host process may load its own copies.
 # LLVM's CMake package is not used: on Debian and Ubuntu its static libraries bring in the shared z3, zlib and zstd.
 
-set(KERNELGEN_LLVM_COMPONENTS support object)
+set(KERNELGEN_LLVM_COMPONENTS analysis core object support)
 
 function(kernelgen_accept_llvm accepted program)
   execute_process(COMMAND ${program} --version OUTPUT_VARIABLE version ERROR_QUIET)

@@ -1,6 +1,8 @@
 kernelgen_library(codegen
   SOURCES
-    attention/kernels.cpp attention/plan.cpp attention/tiling.cpp kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
+    attention/kernels.cpp attention/plan.cpp attention/tiling.cpp
+    expression/emit.cpp expression/ir.cpp expression/simplify.cpp expression/tile_test.cpp
+    kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp operators.cpp
   USES kernelgen_specs
-  PRIVATE_USES kernelgen_templates)
+  PRIVATE_USES kernelgen_llvm kernelgen_templates)

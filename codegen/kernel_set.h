@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "specs/spec.h"
@@ -12,6 +13,7 @@ struct GeneratedKernel {
   KernelSource source;
   int threads;       // of a block
   int shared_bytes;  // dynamic
+  std::string tiles;  // what a block works on, in words
 };
 
 // Every kernel that the spec can launch on the target, whatever the shape.

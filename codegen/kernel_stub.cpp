@@ -55,13 +55,13 @@ struct Config {{
 {2}}};
 
 extern "C" __global__ void __launch_bounds__({3}, {4})
-{5}(const __grid_constant__ kg::{0}::Params params) {{
+{5}(const __grid_constant__ kg::{0}::{6} params) {{
   kg::{0}::{1}<Config>(params);
 }}
 )",
-                          entry.family, entry.body, members_, entry.threads, entry.blocks_per_sm, entry.name);
+                          entry.family, entry.body, members_, entry.threads, entry.blocks_per_sm, entry.name, entry.argument);
   collect_headers(source.text, source.headers);
-  return {std::move(source), entry.threads, entry.shared_bytes};
+  return {std::move(source), entry.threads, entry.shared_bytes, entry.tiles};
 }
 
 }  // namespace kernelgen

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "codegen/kernel_set.h"
+#include "support/format.h"
 
 namespace kernelgen {
 
@@ -17,6 +18,8 @@ class KernelStub {
     int threads;
     int blocks_per_sm;  // bounds the registers
     int shared_bytes;
+    std::string tiles;
+    std::string_view argument = "Params";  // its type, in the family's namespace
   };
 
   void element_type(std::string_view name, DType dtype);
@@ -24,6 +27,7 @@ class KernelStub {
   void constant(std::string_view name, bool value);
   void constant(std::string_view name, float value);
   void constant(std::string_view type, std::string_view name, std::string_view initialiser);
+  void function(std::string_view definition) { members_ += formatted("\n{}", definition); }
 
   GeneratedKernel finish(const Entry& entry) const;
 

@@ -1,0 +1,50 @@
+// Where an expression is evaluated: at one score, or on ranges for a whole tile. The generated code takes either.
+#pragma once
+
+#include "expression/float_ranges.cuh"
+
+namespace kg::expression {
+
+template <class Input>
+struct Point {
+  int q_pos, kv_pos, q_len, kv_len, head, seq;
+  const Input* inputs;
+  float score;
+
+  template <class T>
+  static T constant(T value) {
+    return value;
+  }
+};
+
+template <class Input>
+struct Box {
+  IntRange q_pos, kv_pos, q_len, kv_len, head, seq;
+  const Input* inputs;
+
+  static Truth constant(bool value) { return exactly(value); }
+  static IntRange constant(int value) { return exactly(value); }
+  static FloatRange constant(float value) { return if_finite(exactly(value)); }
+};
+
+// Enough for the positions of any warp's tile, so that a mask such as doc[q_pos] == doc[kv_pos] skips tiles too.
+inline constexpr int kMostScannedElements = 256;
+
+template <class T, class Input>
+Range<T> read(const Input& input, IntRange indices) {
+  // One index past either end stands for all that read 0.
+  const int first = clamped(indices.low, -1, static_cast<int>(input.size));
+  const int last = clamped(indices.high, -1, static_cast<int>(input.size));
+  if (last - first >= kMostScannedElements) {
+    if constexpr (requires(T value) { value % 2; }) {
+      return any_int();
+    } else {
+      return any_float();
+    }
+  }
+  Range<T> values = Box<Input>::constant(read<T>(input, first));
+  for (int index = first + 1; index <= last; ++index) values = hull(values, exactly(read<T>(input, index)));
+  return values;
+}
+
+}  // namespace kg::expression
