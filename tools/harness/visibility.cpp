@@ -50,8 +50,9 @@ TensorSet sample_inputs(const AttentionSpec& spec, const Workload& workload) {
   const std::int64_t longest = workload.longest(&Sequence::kv_len);
   const auto size = std::max<std::int64_t>({longest, std::ssize(workload.sequences), spec.num_heads});
   TensorSet tensors;
-  for (const auto& [name, dtype] : spec.inputs()) {
-    tensors.emplace(name, dtype == DType::kInt32 ? sample_runs(random, size, longest) : sample_floats(random, size));
+  for (const expression::Input& input : spec.inputs()) {
+    const bool is_integer = input.dtype == DType::kInt32;
+    tensors.emplace(input.name, is_integer ? sample_runs(random, size, longest) : sample_floats(random, size));
   }
   if (spec.tree_mask) tensors.emplace("tree_mask", sample_trees(random, workload));
   return tensors;
