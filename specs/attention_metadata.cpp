@@ -76,7 +76,7 @@ void check_csr_table(const AttentionSpec& spec, const HostMetadata& metadata) {
 void check_tree_sizes(const IndexTensor& offsets) {
   for (std::int64_t sequence = 0; sequence + 1 < offsets.size(); ++sequence) {
     if (span_of(offsets, sequence) <= AttentionSpec::kMostTreeTokens) continue;
-    refuse("cu_seqlens_q[{}] is {}, which gives sequence {} {} new tokens, but tree_mask allows {}", sequence + 1,
+    refuse("cu_seqlens_q[{}] is {}, so sequence {} has {} new tokens, but tree_mask allows {}", sequence + 1,
            offsets.at(sequence + 1), sequence, span_of(offsets, sequence), AttentionSpec::kMostTreeTokens);
   }
 }

@@ -1,4 +1,6 @@
-kernelgen_test(specs SOURCES call_checks_test.cpp kda_test.cpp spec_test.cpp USES kernelgen_specs)
+kernelgen_test(specs
+  SOURCES call_checks_test.cpp expression_fuzzer.cpp expression_test.cpp kda_test.cpp spec_test.cpp
+  USES kernelgen_specs)
 target_compile_definitions(specs_tests PRIVATE KERNELGEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 add_test(NAME Spec.Schema COMMAND ${KERNELGEN_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/schema_test.py)

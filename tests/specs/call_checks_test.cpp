@@ -12,13 +12,19 @@ using testing::HasSubstr;
 constexpr std::string_view kPaged =
     R"({"op": "attention", "num_heads": 4, "num_kv_heads": 2, "head_dim": 64, "v_head_dim": 32, "page_size": 16})";
 constexpr std::string_view kPacked = R"({"op": "attention", "num_heads": 4, "head_dim": 64})";
+constexpr std::string_view kCsr = R"({"op": "attention", "num_heads": 4, "head_dim": 64, "page_size": 16,
+    "page_table": "csr", "sinks": true, "tree_mask": true, "inputs": {"T": "int32", "P": "fp32"}})";
 
 // A valid call, for each test to spoil.
 class CheckedCall : public testing::Test {
  protected:
   explicit CheckedCall(std::string_view json = kPaged) : spec(parse_spec(json)) { reset(); }
 
-  void reset() { shape = dense_shape(spec, {{"T", 5}, {"B", 2}, {"P", 6}, {"max_pages", 3}, {"Tk", 9}}); }
+  void reset() {
+    shape = dense_shape(
+        spec,
+        {{"T", 5}, {"B", 2}, {"P", 6}, {"max_pages", 3}, {"Tk", 9}, {"pages_used", 5}, {"len(T)", 0}, {"len(P)", 7}});
+  }
   TensorLayout& tensor(std::string_view name) { return layout_in(shape, spec, name); }
 
   // Empty if the call passes.
@@ -45,6 +51,9 @@ class CheckedCall : public testing::Test {
     changes.insert({{"cu_seqlens_q", {0, 1, 5}},
                     {"cu_seqlens_k", {0, 4, 9}},
                     {"seq_lens", {17, 48}},
+                    {"kv_indptr", {0, 2, 5}},
+                    {"kv_indices", {5, 0, 1, 2, 3}},
+                    {"kv_last_page_len", {1, 16}},
                     {"block_table", {5, 0, -1, 1, 2, 3}}});
     std::vector<const std::byte*> data;
     for (const TensorSignature& declared : spec.signature) {
@@ -60,6 +69,17 @@ class CheckedCall : public testing::Test {
 class PackedCall : public CheckedCall {
  protected:
   PackedCall() : CheckedCall(kPacked) {}
+};
+
+class CsrCall : public CheckedCall {
+ protected:
+  CsrCall() : CheckedCall(kCsr) {}
+
+  void use_spec_with(std::string_view fields) {
+    spec = parse_spec(
+        formatted(R"({{"op": "attention", "num_heads": 4, "head_dim": 64, "page_table": "csr", {}}})", fields));
+    reset();
+  }
 };
 
 TEST_F(CheckedCall, OnlyLseMayBeLeftOut) {
@@ -179,6 +199,49 @@ TEST_F(PackedCall, ChecksTheKeysAndTheirOffsets) {
   EXPECT_EQ(shape_verdict(), "v: dimension 0 is 8, but Tk is 9 going by k");
   tensor("cu_seqlens_k").sizes[0] = 2;
   EXPECT_EQ(shape_verdict(), "cu_seqlens_k: dimension 0 is 2, but B + 1 is 3 going by cu_seqlens_q");
+}
+
+TEST_F(CsrCall, TakesTheVariantsTensorsAndInputsOfAnyLength) {
+  std::vector<std::string> tensors;
+  for (const TensorSignature& declared : std::span(spec.signature).subspan(4)) {
+    tensors.push_back(formatted("{} {} {}", declared.name, name_of(declared.dtype), declared.extents_text()));
+  }
+  EXPECT_EQ(joined(tensors),
+            "kv_indptr int32 [B + 1], kv_indices int32 [pages_used], kv_last_page_len int32 [B], sinks fp32 [4], "
+            "tree_mask int64 [T], P fp32 [len(P)], T int32 [len(T)], out bf16 [T, 4, 64], lse fp32 [T, 4]");
+  EXPECT_EQ(shape_verdict(), "");
+}
+
+TEST_F(CsrCall, IgnoresEntriesThatNothingReads) {
+  EXPECT_EQ(metadata_verdict({}), "");
+  EXPECT_EQ(
+      metadata_verdict({{"kv_indptr", {2, 2, 4}}, {"kv_last_page_len", {0, 1}}, {"kv_indices", {-1, 9, 1, 2, 9}}}), "");
+  EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 0, 5}}, {"kv_indices", {-1, -1, 1, 2, 3}}}), "");
+  // The second sequence's first query is at 44, so a window of 13 starts with its third page.
+  use_spec_with(R"("page_size": 16, "sliding_window": 13)");
+  EXPECT_EQ(metadata_verdict({{"kv_indices", {5, 0, -1, -1, 3}}}), "");
+  use_spec_with(R"("page_size": 16, "sliding_window": 14)");
+  EXPECT_THAT(metadata_verdict({{"kv_indices", {5, 0, -1, -1, 3}}}), HasSubstr("kv_indices[3] is -1"));
+}
+
+TEST_F(CsrCall, NamesTheFirstWrongEntry) {
+  EXPECT_EQ(metadata_verdict({{"kv_indptr", {0, 2, 6}}}), "kv_indptr[2] is 6, but kv_indices has 5 rows");
+  EXPECT_THAT(metadata_verdict({{"kv_indptr", {0, 2, 1}}}), HasSubstr("kv_indptr[2] is 1, but the offset before"));
+  EXPECT_EQ(metadata_verdict({{"kv_last_page_len", {0, 17}}}),
+            "kv_last_page_len[0] is 0, but must be from 1 to the page_size, 16");
+  EXPECT_THAT(metadata_verdict({{"kv_last_page_len", {1, 17}}}), HasSubstr("kv_last_page_len[1] is 17"));
+  EXPECT_EQ(metadata_verdict({{"kv_indices", {5, 0, 1, 6, -1}}}),
+            "kv_indices[3] is 6, but k_cache has 6 pages and the sequence's 48 tokens need this entry");
+  use_spec_with(R"("page_size": 1073741824)");
+  EXPECT_EQ(metadata_verdict({}),
+            "kv_indptr[2] gives sequence 1 a length of 2147483664 tokens, but the limit is 2147418112");
+}
+
+TEST_F(CsrCall, ATreeHasAtMost64Tokens) {
+  tensor("q").sizes[0] = 129;
+  EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 64, 128}}}), "");
+  EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 64, 129}}}),
+            "cu_seqlens_q[2] is 129, so sequence 1 has 65 new tokens, but tree_mask allows 64");
 }
 
 }  // namespace

@@ -59,6 +59,58 @@ TEST(Spec, ReadsEveryField) {
   EXPECT_THAT(std::tie(op.num_heads, op.scale, op.causal), testing::FieldsAre(8, -0.5F, false));
 }
 
+TEST(Spec, ReadsTheVariants) {
+  const Spec spec = parse_spec(plain_with(R"("page_size": 4, "page_table": "csr", "softcap": 30, "alibi": true,
+      "batch_invariant": true, "inputs": {"z": "float32", "a": "int32"}, "mask": "(head)\n<a[ 0 ]", "score": "z[seq]")"));
+  const auto& op = std::get<AttentionSpec>(spec.op);
+  EXPECT_THAT(std::tie(op.csr_table, op.softcap, op.alibi, op.sinks, op.tree_mask, op.batch_invariant),
+              testing::FieldsAre(true, 30.0F, true, false, false, true));
+  EXPECT_TRUE(op.mask.value().reads(expression::Variable::kHead));
+  EXPECT_EQ(op.inputs()[op.score.value().nodes.back().immediate].name, "z");
+  EXPECT_THAT(spec.canonical,
+              AllOf(HasSubstr(R"("inputs": {"a": "int32", "z": "fp32"})"), HasSubstr(R"("mask": "head < a[0]")")));
+  EXPECT_EQ(canonical(spec.canonical), spec.canonical);
+}
+
+TEST(Spec, InputNamesOutliveTheSpecThatWasCopied) {
+  std::optional<Spec> original = parse_spec(plain_with(R"("inputs": {"a": "int32"})"));
+  const Spec copy = *original;
+  original.reset();
+  const TensorSignature& input = copy.signature.at(find_tensor(copy.signature, "a"));
+  EXPECT_STREQ(input.name.data(), "a");
+  EXPECT_EQ(input.extents_text(), "[len(a)]");
+}
+
+TEST(Spec, NoInputTakesTheNameOfATensor) {
+  for (const char* fields : {R"("alibi": true)", R"("page_size": 1, "kv_dtype": "fp8", "sinks": true)",
+                             R"("page_size": 1, "page_table": "csr", "tree_mask": true)"}) {
+    for (const TensorSignature& tensor : parse_spec(plain_with(fields)).signature) {
+      EXPECT_EQ(
+          refusal(plain_with(formatted(R"("inputs": {{"{}": "fp32"}})", tensor.name))),
+          formatted(R"(my.json: "inputs" has the name "{}", which is taken by a tensor of attention)", tensor.name));
+    }
+  }
+}
+
+TEST(Spec, NamesWhatIsWrongWithAVariant) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("page_table": "csr")", R"("page_table" is "csr", which needs a paged cache, but "page_size" is missing)"},
+      {R"("tree_mask": true, "sliding_window": 9)", R"("tree_mask" cannot go with "sliding_window")"},
+      {R"("tree_mask": true, "alibi": true)", R"("tree_mask" cannot go with "alibi")"},
+      {R"("batch_invariant": true, "mask": "q_len > 1")", R"("batch_invariant" is true, but "mask" reads q_len)"},
+      {R"("batch_invariant": true, "score": "kv_len")", R"("batch_invariant" is true, but "score" reads kv_len)"},
+      {R"("mask": true)", R"("mask" is true, but must be an expression in a string)"},
+      {R"("score": "1 +")", "\"score\", character 4: expected a value, but the expression ends\n  1 +\n     ^"},
+      {R"("inputs": ["a"])", R"("inputs" is ["a"], but must be an object such as {"name": "int32"})"},
+      {R"("inputs": {"a": "int64"})", R"("a" in "inputs" is "int64", but must be one of "int32", "fp32")"},
+      {R"("inputs": {"a-b": "fp32"})", R"("inputs" has the name "a-b", but a name is ASCII letters, digits and _)"},
+      {R"("inputs": {"min": "fp32"})", R"("inputs" has the name "min", which is taken by a variable or function)"},
+  };
+  for (const auto& [fields, message] : cases) {
+    EXPECT_THAT(refusal(plain_with(fields)), StartsWith(formatted("my.json: {}", message)));
+  }
+}
+
 TEST(Spec, EqualSpecsAreOne) {
   EXPECT_EQ(canonical(R"({"head_dim": 6.4e1, "num_heads": 8.0, "op": "attention"})"), canonical(kPlain));
   for (const char* fields : {
@@ -88,6 +140,19 @@ TEST(Spec, EachFieldChangesTheCanonicalForm) {
            plain_with(R"("causal": false)"),
            plain_with(R"("page_size": 1)"),
            plain_with(R"("page_size": 16)"),
+           plain_with(R"("page_size": 16, "page_table": "csr")"),
+           plain_with(R"("softcap": 30)"),
+           plain_with(R"("softcap": 50)"),
+           plain_with(R"("alibi": true)"),
+           plain_with(R"("sinks": true)"),
+           plain_with(R"("tree_mask": true)"),
+           plain_with(R"("batch_invariant": true)"),
+           plain_with(R"("mask": "head < 1")"),
+           plain_with(R"("mask": "head < 2")"),
+           plain_with(R"("score": "head")"),
+           plain_with(R"("inputs": {"a": "int32"})"),
+           plain_with(R"("inputs": {"a": "fp32"})"),
+           plain_with(R"("inputs": {"b": "fp32"})"),
        }) {
     EXPECT_TRUE(seen.insert(canonical(text)).second) << text;
   }
