@@ -1,6 +1,7 @@
 kernelgen_library(codegen
   SOURCES
-    attention/kernels.cpp attention/plan.cpp attention/tiling.cpp
+    attention/argument.cpp attention/batch.cpp attention/invariant_plan.cpp attention/kernels.cpp attention/plan.cpp
+    attention/tiling.cpp
     expression/emit.cpp expression/ir.cpp expression/simplify.cpp expression/tile_test.cpp
     kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp operators.cpp

@@ -56,7 +56,8 @@ class ArgumentBuilder {
     add_slot(member, AddressSlot::kWorkspace);
   }
 
-  PackedArgument packed() const { return {std::string(start(), sizeof params_), slots_}; }
+  // A kernel may take only the first `bytes`.
+  PackedArgument packed(std::size_t bytes = sizeof(Params)) const { return {std::string(start(), bytes), slots_}; }
 
  private:
   const char* start() const { return reinterpret_cast<const char*>(&params_); }

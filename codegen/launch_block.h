@@ -13,7 +13,7 @@
 namespace kernelgen {
 
 // Part of the key of stored launch blocks. Raise it whenever a planner or the layout of a block changes.
-inline constexpr int kPlannerVersion = 1;
+inline constexpr int kPlannerVersion = 2;
 
 inline constexpr std::size_t kMaxArgumentBytes = 1024;
 inline constexpr std::size_t kWorkspaceAlignment = 256;

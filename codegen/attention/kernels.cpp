@@ -1,6 +1,8 @@
 #include "codegen/attention/kernels.h"
 
 #include "codegen/attention/tiling.h"
+#include "codegen/expression/emit.h"
+#include "codegen/expression/simplify.h"
 #include "codegen/kernel_stub.h"
 #include "support/format.h"
 #include "templates/attention/params.cuh"
@@ -8,48 +10,82 @@
 namespace kernelgen {
 namespace {
 
+static_assert(expression::kMostInputs == kg::attention::kMostInputs);
+
 // What it takes to finish a row, which is all that the combine kernel knows.
 KernelStub output_constants(const AttentionSpec& spec) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
   stub.constant("kGroupSize", spec.group_size());
+  stub.constant("kKvHeads", spec.num_kv_heads);
   stub.constant("kValueDim", spec.v_head_dim);
   stub.constant("kScale", spec.scale);
+  stub.constant("kSoftcap", spec.softcap.value_or(0));
+  stub.constant("kHasScore", spec.score.has_value());
+  stub.constant("kSinks", spec.sinks);
+  return stub;
+}
+
+void add_expression(KernelStub& stub, const std::optional<expression::Expression>& parsed, std::string_view name,
+                    std::string_view is_long_name) {
+  if (!parsed) return;
+  const expression::Expression simplified = expression::simplified(*parsed);
+  stub.constant(is_long_name, expression::is_long(simplified));
+  stub.function(expression::emit_function(name, simplified));
+}
+
+KernelStub loop_constants(const AttentionSpec& spec) {
+  KernelStub stub = output_constants(spec);
+  stub.constant("kHeadDim", spec.head_dim);
+  stub.constant("kPageSize", spec.page_size.value_or(0));
+  stub.constant("kCsr", spec.csr_table);
+  stub.constant("kg::attention::Band", "kBand",
+                formatted("{{.causal = {}, .window = {}}}", spec.causal, spec.sliding_window.value_or(0)));
+  stub.constant("kAlibi", spec.alibi);
+  stub.constant("kTree", spec.tree_mask);
+  stub.constant("kBatchInvariant", spec.batch_invariant);
+  stub.constant("kHasInputs", !spec.inputs().empty());
+  add_expression(stub, spec.mask, "mask", "kLongMask");
+  add_expression(stub, spec.score, "score", "kLongScore");
   return stub;
 }
 
 std::string initialiser(const kg::attention::Tiling& tiling) {
   return formatted(
       "{{\n      .head_dim = kHeadDim, .value_dim = kValueDim, .row_warps = {}, .warp_rows = {},\n"
-      "      .key_warps = {}, .warp_keys = {}, .value_warps = {}, .stages = {}, .fp8 = {}}}",
+      "      .key_warps = {}, .warp_keys = {}, .value_warps = {}, .stages = {}, .fp8 = {}, .lists_tiles = {}}}",
       tiling.row_warps, tiling.warp_rows, tiling.key_warps, tiling.warp_keys, tiling.value_warps, tiling.stages,
-      tiling.fp8);
+      tiling.fp8, tiling.lists_tiles);
 }
 
-GeneratedKernel tiled_kernel(const AttentionSpec& spec, std::string_view body, std::string_view name,
-                             const AttentionTiling& chosen) {
-  KernelStub stub = output_constants(spec);
-  stub.constant("kHeadDim", spec.head_dim);
-  stub.constant("kKvHeads", spec.num_kv_heads);
-  stub.constant("kPageSize", spec.page_size.value_or(0));
-  stub.constant("kCausal", spec.causal);
-  stub.constant("kWindow", spec.sliding_window.value_or(0));
-  stub.constant("kg::attention::Tiling", "kTiling", initialiser(chosen.tiling));
-  return stub.finish(
-      {"attention", body, name, chosen.tiling.threads(), chosen.blocks_per_sm, chosen.tiling.shared_bytes()});
+std::string in_words(const kg::attention::Tiling& tiling) {
+  return formatted("{} rows x {} keys, {} x {} a warp, {} stage{}", tiling.rows(), tiling.keys(), tiling.warp_rows,
+                   tiling.warp_keys, tiling.stages, tiling.stages == 1 ? "" : "s");
 }
 
 }  // namespace
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target) {
-  const AttentionTilings tilings = choose_tilings(spec, target);
-  return {
-      tiled_kernel(spec, "prefill", "attention_prefill", tilings.prefill),
-      tiled_kernel(spec, "split", "attention_decode", tilings.decode),
-      tiled_kernel(spec, "split", "attention_extend", tilings.extend),
-      output_constants(spec).finish(
-          {"attention", "combine", "attention_combine", kg::attention::kCombineThreads, 1, 0}),
+  const KernelStub loop = loop_constants(spec);
+  const std::string_view argument = spec.inputs().empty() ? "Params" : "ParamsWithInputs";
+  const auto tiled = [&](std::string_view body, std::string_view name, const AttentionTiling& chosen) {
+    KernelStub stub = loop;
+    stub.constant("kg::attention::Tiling", "kTiling", initialiser(chosen.tiling));
+    return stub.finish({"attention", body, name, chosen.tiling.threads(), chosen.blocks_per_sm,
+                        chosen.tiling.shared_bytes(), in_words(chosen.tiling), argument});
   };
+  const auto combine = [&](std::string_view body, const char* tiles) {
+    return output_constants(spec).finish(
+        {"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
+  };
+
+  const AttentionTilings tilings = choose_tilings(spec, target);
+  const GeneratedKernel prefill = tiled("prefill", "attention_prefill", tilings.prefill);
+  if (spec.batch_invariant) {
+    return {prefill, tiled("strand_split", "attention_decode", tilings.decode), combine("strand_combine", "1 row a warp")};
+  }
+  return {prefill, tiled("split", "attention_decode", tilings.decode),
+          tiled("split", "attention_extend", tilings.extend), combine("combine", "a share of a split tile")};
 }
 
 }  // namespace kernelgen

@@ -9,6 +9,7 @@ namespace kernelgen {
 
 // Positions in the kernel set.
 enum class AttentionKernel : std::uint8_t { kPrefill, kDecode, kExtend, kCombine };
+enum class InvariantKernel : std::uint8_t { kPrefill, kDecode, kCombine };
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target);
 

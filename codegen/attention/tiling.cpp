@@ -59,7 +59,7 @@ AttentionTiling best_layout(std::span<const WarpLayout> layouts, const Attention
   int best_warps = 0;
   for (const auto [row_warps, warp_rows, key_warps, warp_keys] : layouts) {
     const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,    key_warps,
-                        warp_keys,     value_warps,     1,         spec.is_fp8()};
+                        warp_keys,     value_warps,     1,         spec.is_fp8(), spec.mask.has_value()};
     if (!is_feasible(tiling, target)) continue;
     const int blocks = resident_blocks(tiling, target);
     if (blocks * tiling.warps() <= best_warps) continue;
@@ -87,7 +87,15 @@ AttentionTiling deepened(AttentionTiling chosen, const Target& target) {
 }  // namespace
 
 AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target) {
-  return {best_layout(kPrefillLayouts, spec, target), deepened(best_layout(kDecodeLayouts, spec, target), target),
+  const AttentionTiling prefill = best_layout(kPrefillLayouts, spec, target);
+  if (spec.batch_invariant) {
+    // A row must meet the same key tiles in every kernel, each whole in one warp. Only one warp of a block multiplies
+    // in decode, so blocks are as small as the copies allow.
+    const std::array layout = {WarpLayout{2, 16, 1, prefill.tiling.warp_keys}};
+    const AttentionTiling decode = deepened(best_layout(layout, spec, target), target);
+    return {prefill, decode, decode};
+  }
+  return {prefill, deepened(best_layout(kDecodeLayouts, spec, target), target),
           deepened(best_layout(kExtendLayouts, spec, target), target)};
 }
 

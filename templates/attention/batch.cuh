@@ -1,27 +1,50 @@
 // Reads a batch's metadata. Every value is clamped to its tensor here, so wrong metadata cannot make a kernel stray.
 #pragma once
 
+#include "attention/band.cuh"
 #include "attention/params.cuh"
 #include "attention/tiling.cuh"
 #include "primitives/memory.cuh"
 
 namespace kg::attention {
 
+inline Span read_span(u64 offsets, int index, int limit) {
+  const int begin = read_offset(offsets, index, limit);
+  return {begin, larger(read_offset(offsets, index + 1, limit), begin)};
+}
+
+inline Span read_tokens(const Params& params, int sequence) {
+  return read_span(params.cu_seqlens_q, sequence, params.token_count);
+}
+
 template <class Config>
 struct Sequence {
   int index;
   int first_token;
   int q_len;
-  int first_key;  // among the packed keys
+  int start;  // its first packed key, or its first entry of kv_indices
   int kv_len;
 
   static Sequence read(const Params& params, int index) {
-    const int first_token = read_offset(params.cu_seqlens_q, index, params.token_count);
-    const int end_token = read_offset(params.cu_seqlens_q, index + 1, params.token_count);
-    const bool paged = Config::kPageSize != 0;
-    const int first_key = paged ? 0 : read_offset(params.kv_extents, index, params.key_capacity);
-    const int end_key = read_offset(params.kv_extents, paged ? index : index + 1, params.key_capacity);
-    return {index, first_token, larger(end_token - first_token, 0), first_key, larger(end_key - first_key, 0)};
+    const Span tokens = read_tokens(params, index);
+    Sequence sequence{index, tokens.begin, tokens.size()};
+    if constexpr (Config::kPageSize == 0) {
+      const Span keys = read_span(params.kv_extents, index, params.key_capacity);
+      sequence.start = keys.begin;
+      sequence.kv_len = keys.size();
+    } else if constexpr (Config::kCsr) {
+      const Span pages = read_span(params.kv_extents, index, params.table_entries);
+      const int in_last_page = read_offset(params.last_page_lengths, index, Config::kPageSize);
+      sequence.start = pages.begin;
+      sequence.kv_len = clamped<i64>(i64{pages.size() - 1} * Config::kPageSize + in_last_page, 0, params.key_capacity);
+    } else {
+      sequence.kv_len = read_offset(params.kv_extents, index, params.key_capacity);
+    }
+    return sequence;
+  }
+
+  u64 page_table(const Params& params) const {
+    return params.block_table + (Config::kCsr ? start * sizeof(int) : index * params.block_table_stride);
   }
 
   int row_count() const { return q_len * Config::kGroupSize; }
@@ -31,11 +54,30 @@ struct Sequence {
     return kv_len - q_len + static_cast<int>(static_cast<u32>(row) / Config::kGroupSize);
   }
   Span positions_of(Span rows) const { return {position_of(rows.begin), position_of(rows.end - 1) + 1}; }
+
+  // Keys outside the result are neither loaded nor multiplied for these rows.
+  Span keys_in_band(Span rows) const {
+    constexpr Band kBand = Config::kBand;
+    return kBand.keys_seen_by_any(positions_of(rows), kv_len);
+  }
 };
 
 template <class Config>
+int head_of(int kv_head, u32 row) {
+  return kv_head * Config::kGroupSize + row % Config::kGroupSize;
+}
+
+// The least range that holds the heads of these rows, or the whole group if they belong to several tokens.
+template <class Config>
+Span heads_of(int kv_head, Span rows) {
+  const int first = head_of<Config>(kv_head, rows.begin);
+  const Span group{kv_head * Config::kGroupSize, (kv_head + 1) * Config::kGroupSize};
+  return rows.size() <= group.end - first ? Span{first, first + rows.size()} : group;
+}
+
+template <class Config>
 u64 row_address(const HeadTensor& tensor, int first_token, int kv_head, u32 row) {
-  return tensor.at(first_token + row / Config::kGroupSize, kv_head * Config::kGroupSize + row % Config::kGroupSize);
+  return tensor.at(first_token + row / Config::kGroupSize, head_of<Config>(kv_head, row));
 }
 
 // The rows of one sequence and KV head that a block works on together.

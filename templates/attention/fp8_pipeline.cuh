@@ -22,32 +22,34 @@ class Fp8Pipeline {
   using KeyTile = SharedTile<kTileKeys, kTiling.key_columns()>;
   using ValueTile = SharedTile<kTileKeys, kTiling.value_columns()>;
 
-  Fp8Pipeline(const Params& params, const QueryTile<Config>& tile, Span keys)
+  template <class Tiles>
+  Fp8Pipeline(const Params& params, const QueryTile<Config>& tile, Span keys, const Tiles& tiles)
       : params_(params), source_(params, tile, keys), end_key_(keys.end) {
-    const int first_key = Source::first_tile_key(keys);
-    pages_ = source_.look_up(first_key);
+    pages_ = source_.look_up(tiles.first_key());
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
-      const auto next = source_.look_up(first_key + (stage + 1) * kTileKeys);
-      fetch<Config::kHeadDim, KeyTile>(key_codes(stage), params_.k, first_key + stage * kTileKeys);
-      fetch<Config::kValueDim, ValueTile>(value_codes(stage), params_.v, first_key + stage * kTileKeys);
+      const auto next = source_.look_up(tiles.first_key(stage + 1));
+      fetch<Config::kHeadDim, KeyTile>(key_codes(stage), params_.k, tiles.first_key(stage));
+      fetch<Config::kValueDim, ValueTile>(value_codes(stage), params_.v, tiles.first_key(stage));
       pages_ = next;
     }
   }
 
-  KeyTile wait_for_keys(int first_key) {
+  template <class Tiles>
+  KeyTile wait_for_keys(const Tiles& tiles) {
     const KeyTile keys{dynamic_shared_memory() + Config::kTiling.key_ring_offset()};
     widen_oldest(keys, key_codes(stage_));
-    fetch<Config::kHeadDim, KeyTile>(key_codes(stage_), params_.k, first_key + kStages * kTileKeys);
+    fetch<Config::kHeadDim, KeyTile>(key_codes(stage_), params_.k, tiles.first_key(kStages));
     __syncthreads();
     return keys;
   }
 
-  ValueTile wait_for_values(int first_key) {
+  template <class Tiles>
+  ValueTile wait_for_values(const Tiles& tiles) {
     const ValueTile values{dynamic_shared_memory() + Config::kTiling.value_ring_offset()};
     widen_oldest(values, value_codes(stage_));
-    fetch<Config::kValueDim, ValueTile>(value_codes(stage_), params_.v, first_key + kStages * kTileKeys);
-    pages_ = source_.look_up(first_key + (kStages + 1) * kTileKeys);
+    fetch<Config::kValueDim, ValueTile>(value_codes(stage_), params_.v, tiles.first_key(kStages));
+    pages_ = source_.look_up(tiles.first_key(kStages + 1));
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     __syncthreads();
     return values;

@@ -19,31 +19,33 @@ class KvPipeline {
   using ValueTile = SharedTile<kTileKeys, kTiling.value_columns()>;
 
   // Copies that were started before arrive with the first key tile.
-  KvPipeline(const Params& params, const QueryTile<Config>& tile, Span keys)
+  template <class Tiles>
+  KvPipeline(const Params& params, const QueryTile<Config>& tile, Span keys, const Tiles& tiles)
       : params_(params), source_(params, tile, keys), end_key_(keys.end) {
-    const int first_key = Source::first_tile_key(keys);
     typename Source::Pages pages[kStages];
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) pages[stage] = source_.look_up(first_key + stage * kTileKeys);
+    for (int stage = 0; stage < kStages; ++stage) pages[stage] = source_.look_up(tiles.first_key(stage));
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       newest_pages_ = pages[stage];
-      fetch_keys(first_key + stage * kTileKeys, stage);
-      if (stage < kStages - 1) fetch_values(first_key + stage * kTileKeys, stage);
+      fetch_keys(tiles.first_key(stage), stage);
+      if (stage < kStages - 1) fetch_values(tiles.first_key(stage), stage);
     }
   }
 
-  KeyTile wait_for_keys(int first_key) {
+  template <class Tiles>
+  KeyTile wait_for_keys(const Tiles& tiles) {
     await_oldest_tile();
-    fetch_values(first_key + (kStages - 1) * kTileKeys, stage_ == 0 ? kStages - 1 : stage_ - 1);
+    fetch_values(tiles.first_key(kStages - 1), stage_ == 0 ? kStages - 1 : stage_ - 1);
     // Not needed until after the product with the keys, which hides the table's latency.
-    newest_pages_ = source_.look_up(first_key + kStages * kTileKeys);
+    newest_pages_ = source_.look_up(tiles.first_key(kStages));
     return key_tile(stage_);
   }
 
-  ValueTile wait_for_values(int first_key) {
+  template <class Tiles>
+  ValueTile wait_for_values(const Tiles& tiles) {
     await_oldest_tile();
-    fetch_keys(first_key + kStages * kTileKeys, stage_);
+    fetch_keys(tiles.first_key(kStages), stage_);
     const ValueTile values = value_tile(stage_);
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     return values;

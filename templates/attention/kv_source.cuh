@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/batch.cuh"
-#include "attention/variant.cuh"
 #include "primitives/shared_tile.cuh"
 
 namespace kg::attention {
@@ -29,14 +28,10 @@ class KvSource {
   KvSource(const Params& params, const QueryTile<Config>& tile, Span wanted)
       : params_(params), sequence_(tile.sequence), kv_head_(tile.kv_head), wanted_(wanted) {}
 
-  static int first_tile_key(Span keys) {
-    return static_cast<u32>(keys.begin) / Config::kTiling.keys() * Config::kTiling.keys();
-  }
-
   Pages look_up(int first_key) const {
     Pages pages{};
     if constexpr (kPaged) {
-      const u64 table_row = params_.block_table + sequence_.index * params_.block_table_stride;
+      const u64 table_row = sequence_.page_table(params_);
 #pragma unroll
       for (int lookup = 0; lookup < kLookups; ++lookup) {
         const int key = first_key + Copier::row(lookup);
@@ -55,14 +50,14 @@ class KvSource {
       const u32 page = pages.numbers[lookup];
       // Where pages divide a pass, a thread's slot is always the same.
       const bool slot_repeats = Copier::kPassRows % kPageSize == 0;
-      const u32 slot = kPaged ? (slot_repeats ? Copier::row(0) : key) % kPageSize : sequence_.first_key + key;
+      const u32 slot = kPaged ? (slot_repeats ? Copier::row(0) : key) % kPageSize : sequence_.start + key;
       const int keys_left = !kPaged || page < params_.page_count ? wanted_.end - key : 0;
       u64 address = tensor.first_page.at(slot, kv_head_) + Copier::byte_in_row() / (Config::kTiling.fp8 ? 2 : 1) +
                     page * tensor.page_stride;
 #pragma unroll
       for (int pass = 0; pass < kPassesPerPage; ++pass) {
         const int row = pass * Copier::kPassRows;
-        const bool too_early = Variant<Config>::hides_early_keys() && key + row < wanted_.begin;
+        const bool too_early = Config::kBand.window != 0 && key + row < wanted_.begin;
         copy(lookup * kPassesPerPage + pass, address, row < keys_left && !too_early);
         address += Copier::kPassRows * tensor.first_page.token_stride;
       }

@@ -32,12 +32,18 @@ inline constexpr int kMinBlockSteps = 2;
 
 inline constexpr int kCombineThreads = 128;
 
+// For batch invariance, runs of key tiles are dealt to strands in turn. Both numbers decide the bits of a result.
+inline constexpr int kStrands = 16;
+inline constexpr int kRunTiles = 16;
+
 // Arrays in the workspace, by slot.
 struct Parts {
   u64 records;     // PartRecord
   u64 statistics;  // rows_per_slot x (reference, sum)
   u64 outputs;     // rows_per_slot x value_dim floats, not yet divided by the sum
   i64 rows_per_slot;
+
+  constexpr u64 statistics_of(i64 part_row) const { return statistics + part_row * 2 * sizeof(float); }
 };
 
 struct Params {
@@ -49,17 +55,45 @@ struct Params {
   HeadScales k_scale;  // of an fp8 cache
   HeadScales v_scale;
   u64 cu_seqlens_q;
-  u64 kv_extents;  // seq_lens if paged, else cu_seqlens_k
-  u64 block_table;
+  u64 kv_extents;   // cu_seqlens_k, seq_lens or kv_indptr
+  u64 block_table;  // or kv_indices
   i64 block_table_stride;
+  u64 last_page_lengths;
+  u64 alibi_slopes;
+  u64 sinks;
+  u64 tree_mask;
   Parts parts;
   int sequence_count;
   int token_count;
-  int key_capacity;  // of a row of block_table, or of the packed keys
+  int key_capacity;  // of the packed keys, of a row of block_table, or of kv_indices
   int page_count;
   // Sequences with no more query rows than this belong to the split kernel, and the others to the prefill kernel.
   int most_split_rows;
+  int table_entries;   // of kv_indices
+  int spread_strands;  // the blocks that share a query tile in strand_split.cuh
   int reserved;
+};
+
+// Where the rows of one strand start, for a group: a KV head of a sequence.
+constexpr i64 strand_part_row(const Params& params, int group, int strand) {
+  return (i64{group} * params.spread_strands + strand) * params.most_split_rows;
+}
+
+// One of a spec's `inputs`.
+struct InputTensor {
+  u64 address;
+  u32 size;
+  u32 reserved;
+
+  template <class T>
+  T element(int index) const;
+};
+
+inline constexpr int kMostInputs = 16;
+
+// A type of its own, so that other specs copy fewer bytes at each launch.
+struct ParamsWithInputs : Params {
+  InputTensor inputs[kMostInputs];
 };
 
 }  // namespace kg::attention

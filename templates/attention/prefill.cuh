@@ -1,7 +1,7 @@
 // The kernel for long queries: each block takes one query tile through all the keys that it sees.
 #pragma once
 
-#include "attention/results.cuh"
+#include "attention/strands.cuh"
 
 namespace kg::attention {
 
@@ -38,7 +38,12 @@ void prefill(const Params& params) {
 
   const QueryTile<Config> tile = heavy_tiles_first(sequence, number);
   WarpResult<Config> result;
-  attend(params, tile, visible_keys(sequence, tile.rows), result);
+  if constexpr (Config::kBatchInvariant) {
+    attend_strands(params, tile, {0, kStrands}, result);
+  } else {
+    const Span keys = keys_of(params, tile);
+    attend(params, tile, keys, ConsecutiveTiles<Config::kTiling.keys()>(keys), result);
+  }
   write_final_rows(params, tile, result);
 }
 

@@ -80,9 +80,11 @@ void write_final_rows(const Params& params, const QueryTile<Config>& tile, WarpR
 #pragma unroll
     for (int slot = 0; slot < result.output.kRowSlots; ++slot) {
       const int row = Place::first_row() + result.output.row_of(slot);
-      result.output.scale_row(slot, result.softmax.rows[slot].normaliser());
+      const int head = head_of<Config>(tile.kv_head, tile.rows.begin + row);
+      const RowEnding ending = result.softmax.rows[slot].ending(params, head);
+      result.output.for_each_in_row(slot, [&](float& value, int) { value = ending.normalised(value); });
       if (params.lse.address != 0 && writes_statistics<Config>() && tile.has_row(row)) {
-        store_global<float>(tile.address_in(params.lse, row), result.softmax.rows[slot].log_sum_exp());
+        store_global<float>(tile.address_in(params.lse, row), ending.log_sum_exp);
       }
     }
     store_rounded<typename Config::Element>(staged, Place::first_row(), Place::first_column(), result.output);
@@ -96,27 +98,39 @@ void write_final_rows(const Params& params, const QueryTile<Config>& tile, WarpR
   }
 }
 
-template <class Config>
-void write_part(const Parts& parts, int part_slot, const QueryTile<Config>& tile, WarpResult<Config>& result) {
+// Calls visit(row slot, address of its statistics, for_each_pair) for this thread's rows of a part in the workspace.
+// for_each_pair(move) calls move(address, first, second) for this thread's values of the row.
+template <class Config, class Visit>
+void for_each_part_row(const Parts& parts, i64 first_part_row, const QueryTile<Config>& tile,
+                       WarpResult<Config>& result, Visit visit) {
   using Place = WarpPlace<Config>;
-  if (Place::key_index() != 0) return;
 #pragma unroll
   for (int slot = 0; slot < result.output.kRowSlots; ++slot) {
     const int row = Place::first_row() + result.output.row_of(slot);
     if (!tile.has_row(row)) continue;
-    const i64 part_row = part_slot * parts.rows_per_slot + row;
-    const RowStatistics<Config>& statistics = result.softmax.rows[slot];
-    if (writes_statistics<Config>())
-      store_global<Float2>(parts.statistics, part_row, {statistics.reference, statistics.sum});
+    const i64 part_row = first_part_row + row;
     const u64 values = parts.outputs + (part_row * Config::kValueDim + result.output.column_of(0)) * sizeof(float);
+    visit(slot, parts.statistics_of(part_row), [&](auto move) {
 #pragma unroll
-    for (int pair = 0; pair < result.output.kColumnSlots / 2; ++pair) {
-      const int column = Place::first_column() + pair * 8;
-      if (column >= Config::kValueDim) continue;
-      store_global<Float2>(values + column * sizeof(float),
-                           {result.output.at(slot, 2 * pair), result.output.at(slot, 2 * pair + 1)});
-    }
+      for (int pair = 0; pair < result.output.kColumnSlots / 2; ++pair) {
+        const int column = Place::first_column() + pair * 8;
+        if (column >= Config::kValueDim) continue;
+        move(values + column * sizeof(float), result.output.at(slot, 2 * pair), result.output.at(slot, 2 * pair + 1));
+      }
+    });
   }
+}
+
+template <class Config>
+void write_part(const Parts& parts, i64 first_part_row, const QueryTile<Config>& tile, WarpResult<Config>& result,
+                bool with_values = true) {
+  if (WarpPlace<Config>::key_index() != 0) return;
+  for_each_part_row(parts, first_part_row, tile, result, [&](int slot, u64 statistics, auto for_each_pair) {
+    const RowStatistics<Config>& row = result.softmax.rows[slot];
+    if (writes_statistics<Config>()) store_global(statistics, Float2{row.reference, row.sum});
+    if (!with_values) return;
+    for_each_pair([](u64 address, float first, float second) { store_global(address, Float2{first, second}); });
+  });
 }
 
 }  // namespace kg::attention

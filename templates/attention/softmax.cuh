@@ -1,32 +1,66 @@
 // Softmax over keys that arrive a tile at a time.
 #pragma once
 
-#include "attention/variant.cuh"
+#include "attention/params.cuh"
 #include "primitives/register_tile.cuh"
 
 namespace kg::attention {
 
+constexpr float as_score_unit(float factor) { return factor > 1e-20F && factor < 1e20F ? factor : 1; }
+
+// A logit is a score times this. A positive factor commutes with the maximum, so the last one that a logit meets rides
+// along in the exponent's multiply-add at no cost.
+template <class Config>
+inline constexpr float kScoreUnit =
+    Config::kHasScore ? 1 : as_score_unit(Config::kSoftcap != 0 ? Config::kSoftcap : Config::kScale);
+
+struct MergeFactors {
+  float own;
+  float other;
+
+  float mix(float own_value, float other_value) const {
+    return fmaf(own_value, own, unfused_product(other_value, other));
+  }
+};
+
+struct RowEnding {
+  float factor;
+  float log_sum_exp;
+
+  // Adding zero drops the sign of a zero, which depends on the hidden keys that shared its tiles.
+  float normalised(float weighted_sum) const { return fmaf(weighted_sum, factor, 0.0F); }
+
+  // One more key, whose value is zero.
+  RowEnding with_sink(float logit) const {
+    if (logit == minus_infinity()) return *this;
+    const float lesser_weight = fast_exp2(-fabsf(log_sum_exp - logit) * kLog2E);
+    const float total = __fadd_rn(1, lesser_weight);
+    const float keys_share = (logit > log_sum_exp ? lesser_weight : 1) * fast_reciprocal(total);
+    return {factor * keys_share, fmaf(fast_log2(total), kLn2, fmaxf(log_sum_exp, logit))};
+  }
+};
+
 // A row's weights so far are exp2((score - reference) * kScoreToLog2), and they add up to `sum`.
 template <class Config>
 struct RowStatistics {
-  static constexpr float kScoreToLog2 = Variant<Config>::kScoreToLog2;
+  static constexpr float kScoreToLog2 = kScoreUnit<Config> * kLog2E;
 
   // Finite, so that a row with no visible key never meets infinity minus infinity.
   float reference = kLowestFloat;
   float sum = 0;
 
+  static RowStatistics read(u64 address) {
+    const Float2 stored = load_global<Float2>(address);
+    return {stored.x, stored.y};
+  }
+
   // Returns the factor by which all that was weighted so far must shrink.
   float move_reference(float new_reference) {
     const float factor = fast_exp2((reference - new_reference) * kScoreToLog2);
     reference = new_reference;
-    sum *= factor;
+    sum = unfused_product(sum, factor);
     return factor;
   }
-
-  struct MergeFactors {
-    float own;
-    float other;
-  };
 
   // Takes in the same row's statistics over other keys.
   MergeFactors merge(RowStatistics other) {
@@ -36,8 +70,11 @@ struct RowStatistics {
     return factors;
   }
 
-  float normaliser() const { return sum == 0 ? 0 : fast_reciprocal(sum); }
-  float log_sum_exp() const { return fmaf(reference, kScoreToLog2 * kLn2, fast_log2(sum) * kLn2); }
+  RowEnding ending(const Params& params, int head) const {
+    const RowEnding of_keys{sum == 0 ? 0 : fast_reciprocal(sum),
+                            fmaf(reference, kScoreUnit<Config>, fast_log2(sum) * kLn2)};
+    return Config::kSinks ? of_keys.with_sink(read_constant<float>(params.sinks, head)) : of_keys;
+  }
 };
 
 template <class Config, int kRowSlots>
@@ -76,7 +113,7 @@ struct OnlineSoftmax {
   }
 
  private:
-  static constexpr float kScoreToLog2 = Variant<Config>::kScoreToLog2;
+  static constexpr float kScoreToLog2 = kScoreUnit<Config> * kLog2E;
 
   // The reference need not be the maximum. Letting weights grow to 2^8, which fp16 still holds, means that most tiles
   // skip both the shuffles and the rescaling of the output.

@@ -19,15 +19,15 @@ void split(const Params& params) {
     write_record(params.parts, block * kPartSlotsPerBlock + slot, {});
 
   for (SplitSchedule<Config> schedule(params); schedule.has_work();) {
-    const auto [tile, keys, first_block, part_count] = schedule.next();
+    const auto [tile, share, first_block, part_count] = schedule.next();
     WarpResult<Config> result;
-    attend(params, tile, keys, result);
+    attend(params, tile, share.keys, share.tiles, result);
     merge_key_warps(result);
     if (part_count == 1) {
       write_final_rows(params, tile, result);
     } else {
       const int slot = part_slot(first_block, block - first_block);
-      write_part(params.parts, slot, tile, result);
+      write_part(params.parts, slot * params.parts.rows_per_slot, tile, result);
       write_record(params.parts, slot,
                    {{part_count, first_block}, {tile.sequence.first_token, tile.kv_head, tile.rows}});
     }

@@ -9,31 +9,55 @@
 
 namespace kg::attention {
 
+template <class Tiles>
+struct KeyShare {
+  Span keys;
+  Tiles tiles;
+
+  KeyShare(Span its_keys, Tiles its_tiles) : keys(its_keys), tiles(its_tiles) {}
+};
+
 template <class Config>
 struct SequenceWork {
+  static constexpr int kKeys = Config::kTiling.keys();
+
   Sequence<Config> sequence;
   int query_tiles;  // 0 if the prefill kernel has this sequence
-  int first_key;    // where the first key tile that any of its queries sees begins
+  Span keys;        // that its queries may see, from the start of a tile
   int steps_per_tile;
 
   static SequenceWork read(const Params& params, int index) {
     const auto sequence = Sequence<Config>::read(params, index);
     const bool ours = sequence.row_count() <= params.most_split_rows;
-    const Span keys = visible_keys(sequence, {0, larger(sequence.row_count(), 1)});
-    const int first_key = KvSource<Config>::first_tile_key(keys);
-    return {sequence, ours ? QueryTile<Config>::count_in(sequence) : 0, first_key,
-            1 + ceil_div(larger(keys.end - first_key, 0), Config::kTiling.keys())};
+    Span keys = sequence.keys_in_band({0, larger(sequence.row_count(), 1)});
+    if constexpr (Config::kTiling.lists_tiles) {
+      const Span rows{0, ours ? sequence.row_count() : 0};
+      keys = Expressions<Config>(params, sequence).trimmed(rows, {0, Config::kKvHeads * Config::kGroupSize}, keys);
+    }
+    keys.begin = ConsecutiveTiles<kKeys>(keys).first_key();
+    return {sequence, ours ? QueryTile<Config>::count_in(sequence) : 0, keys, 1 + ceil_div(larger(keys.size(), 0), kKeys)};
   }
 
-  int key_at_step(int step) const { return first_key + larger(step - 1, 0) * Config::kTiling.keys(); }
+  // The keys, and the walk of their tiles, for some of a query tile's steps.
+  auto share(const QueryTile<Config>& tile, Span steps) const {
+    const Span tiles{larger(steps.begin - 1, 0), larger(steps.end - 1, 0)};
+    const Span seen = sequence.keys_in_band(tile.rows);
+    if constexpr (Config::kTiling.lists_tiles) {
+      return KeyShare{seen.within(keys), ScatteredTiles<kKeys>(keys.begin, steps_per_tile - 1, tiles)};
+    } else {
+      const Span own = seen.within({keys.begin + tiles.begin * kKeys, keys.begin + tiles.end * kKeys});
+      return KeyShare{own, ConsecutiveTiles<kKeys>(own)};
+    }
+  }
+
   i64 steps() const { return i64{query_tiles} * Config::kKvHeads * steps_per_tile; }
 };
 
 // The piece of one query tile that falls to this block.
-template <class Config>
+template <class Config, class Share>
 struct Segment {
   QueryTile<Config> tile;
-  Span keys;
+  Share share;
   int first_block;  // of those that share the tile
   int part_count;
 };
@@ -56,7 +80,7 @@ class SplitSchedule {
 
   bool has_work() const { return position_ < end_; }
 
-  Segment<Config> next() {
+  auto next() {
     find_sequence();
     const Work work = Work::read(params_, sequence_);
     const int tile_number = static_cast<u64>(position_ - sequence_start_) / work.steps_per_tile;
@@ -64,13 +88,12 @@ class SplitSchedule {
     const i64 tile_end = tile_start + work.steps_per_tile;
     const auto tile =
         QueryTile<Config>::at(work.sequence, tile_number / work.query_tiles, tile_number % work.query_tiles);
-    const int first_key = work.key_at_step(position_ - tile_start);
+    const int first_step = position_ - tile_start;
     position_ = smaller(tile_end, end_);
-    const Span keys =
-        visible_keys(work.sequence, tile.rows).within({first_key, work.key_at_step(position_ - tile_start)});
+    auto share = work.share(tile, {first_step, static_cast<int>(position_ - tile_start)});
     const int first_block = static_cast<u64>(tile_start) / block_steps_;
     const int last_block = static_cast<u64>(tile_end - 1) / block_steps_;
-    return {tile, keys, first_block, last_block - first_block + 1};
+    return Segment<Config, decltype(share)>{tile, share, first_block, last_block - first_block + 1};
   }
 
  private:

@@ -1,60 +1,73 @@
-// The hooks that say what attention computes. The kernels know only how to compute it.
+// The hooks that turn dot products into logits. The kernels know only how to take a softmax of them.
 #pragma once
 
-#include "attention/params.cuh"
-#include "primitives/memory.cuh"
-#include "primitives/numbers.cuh"
+#include "attention/expressions.cuh"
+#include "attention/softmax.cuh"
+#include "attention/warp_place.cuh"
 
 namespace kg::attention {
 
 template <class Config>
 class Variant {
+  using Place = WarpPlace<Config>;
+  static constexpr float kUnit = kScoreUnit<Config>;
+
  public:
-  // A positive scale commutes with the maximum, so it rides along in the exponent's multiply-add at no cost.
-  static constexpr bool kScaleInExponent = Config::kScale > 1e-20F && Config::kScale < 1e20F;
-
-  // A key's weight is exp2(score * kScoreToLog2).
-  static constexpr float kScoreToLog2 = (kScaleInExponent ? Config::kScale : 1.0F) * kLog2E;
-
-  static constexpr bool hides_early_keys() { return Config::kWindow != 0; }
-
-  Variant(const Params& params, int kv_head) {
+  Variant(const Params& params, const QueryTile<Config>& tile) : params_(params), tile_(tile) {
     if constexpr (Config::kTiling.fp8) {
-      key_scale_ = read_constant<float>(params.k_scale.at(kv_head), 0);
-      value_scale_ = read_constant<float>(params.v_scale.at(kv_head), 0);
+      dot_factor_ *= read_constant<float>(params.k_scale.at(tile.kv_head), 0);
+      value_scale_ = read_constant<float>(params.v_scale.at(tile.kv_head), 0);
     }
   }
 
-  float score(float dot_product) const { return dot_product * (key_scale_ * (kScaleInExponent ? 1 : Config::kScale)); }
+  // Turns the dot products with the keys from `first_key` on into scores.
+  template <class Scores>
+  void apply(Scores& scores, int first_key) const {
+    if constexpr (Config::kTiling.fp8 || kDotFactor != 1) {
+      scores.for_each([&](float& score, int, int) { score = unfused_product(score, dot_factor_); });
+    }
+    if constexpr (Config::kSoftcap != 0) scores.for_each([&](float& score, int, int) { score = capped(score); });
+    if constexpr (Config::kAlibi) subtract_distances(scores, first_key);
+    if constexpr (Config::kHasScore) {
+      const Expressions<Config> expressions(params_, tile_.sequence);
+      scores.template transform<Config::kLongScore>(
+          [&](int slot) { return Place::template row_in<Scores>(tile_, slot); },
+          [&](float score, int row, int column) {
+            return Config::score(expressions.at(row, tile_.kv_head, first_key + column, score));
+          });
+    }
+  }
 
   // For a sum of weighted values.
   float output(float sum) const { return sum * value_scale_; }
 
-  static bool visible(int q_pos, int kv_pos) {
-    if (Config::kCausal && kv_pos > q_pos) return false;
-    return Config::kWindow == 0 || (kv_pos > i64{q_pos} - Config::kWindow && kv_pos < i64{q_pos} + Config::kWindow);
-  }
-
-  // No query at these positions sees a key outside the result. Such keys are neither loaded nor multiplied.
-  static Span keys_seen_by_any(Span positions, int kv_len) {
-    return keys_between(positions.begin, positions.end - 1, kv_len);
-  }
-
-  // Every query at these positions sees all keys of the result. Such keys need no mask.
-  static Span keys_seen_by_all(Span positions, int kv_len) {
-    return keys_between(positions.end - 1, positions.begin, kv_len);
-  }
-
  private:
-  // From the first key that one query sees to the last that another does.
-  static Span keys_between(int for_begin, int for_end, int kv_len) {
-    const auto held = [&](i64 key) { return static_cast<int>(clamped<i64>(key, 0, kv_len)); };
-    const int begin = Config::kWindow == 0 ? 0 : held(i64{for_begin} - Config::kWindow + 1);
-    if (Config::kCausal) return {begin, clamped(for_end + 1, 0, kv_len)};
-    return {begin, Config::kWindow == 0 ? kv_len : held(i64{for_end} + Config::kWindow)};
+  // With a soft cap, this gives the argument of its tanh.
+  static constexpr float kDotFactor = static_cast<float>(clamped<double>(
+      double{Config::kScale} / (Config::kSoftcap != 0 ? Config::kSoftcap : kUnit), kLowestFloat, -kLowestFloat));
+
+  // A large cap would magnify the quick tanh's error.
+  static float capped(float argument) {
+    const float ratio = Config::kSoftcap <= 256 ? quick_tanh(argument) : tanhf(argument);
+    return Config::kSoftcap == kUnit ? ratio : unfused_product(ratio, Config::kSoftcap / kUnit);
   }
 
-  float key_scale_ = 1;
+  template <class Scores>
+  void subtract_distances(Scores& scores, int first_key) const {
+#pragma unroll
+    for (int slot = 0; slot < Scores::kRowSlots; ++slot) {
+      const int row = Place::template row_in<Scores>(tile_, slot);
+      const float slope = read_constant<float>(params_.alibi_slopes, head_of<Config>(tile_.kv_head, row)) * (1 / kUnit);
+      const auto first_distance = static_cast<float>(i64{tile_.sequence.position_of(row)} - first_key - Scores::column_of(0));
+      scores.for_each_in_row(slot, [&](float& score, int column_slot) {
+        score = fmaf(-slope, fabsf(first_distance - Scores::column_step(column_slot)), score);
+      });
+    }
+  }
+
+  const Params& params_;
+  const QueryTile<Config>& tile_;
+  float dot_factor_ = kDotFactor;
   float value_scale_ = 1;
 };
 

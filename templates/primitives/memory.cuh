@@ -17,6 +17,10 @@ struct alignas(8) Float2 {
   float x, y;
 };
 
+struct alignas(8) Int2 {
+  int x, y;
+};
+
 struct alignas(16) Float4 {
   float x, y, z, w;
 };
@@ -138,6 +142,8 @@ inline Float2 load_shared_pair(u32 address) {
 }
 
 inline void store_shared(u32 address, const Chunk& chunk) { store_shared(address, __builtin_bit_cast(Float4, chunk)); }
+inline void store_shared(u32 address, Int2 pair) { store_shared(address, __builtin_bit_cast(Float2, pair)); }
+inline Int2 load_shared_ints(u32 address) { return __builtin_bit_cast(Int2, load_shared_pair(address)); }
 inline Chunk load_shared_bits(u32 address) { return __builtin_bit_cast(Chunk, load_shared_chunk(address)); }
 
 // Unless `valid`, it writes zeros and does not touch the source.

@@ -66,4 +66,21 @@ inline float fast_reciprocal(float x) {
   return x;
 }
 
+// Within two units in the last place, and without the slow path of the exact ones.
+inline float quick_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+inline float quick_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Its error is absolute, about 3e-7. That of tanh.approx, 5e-4 of the value, would show in logits capped at 50.
+inline float quick_tanh(float x) { return fmaf(-2, fast_reciprocal(1 + fast_exp2(x * (2 * kLog2E))), 1); }
+
+// Never fused with an addition, so it rounds alike in every kernel.
+inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+
 }  // namespace kg

@@ -22,7 +22,8 @@ struct Accumulator {
 
   static int row_of(int row_slot) { return row_slot * 8 + lane_index() / kQuadSize; }
   // Slots 2n and 2n + 1 are neighbouring columns.
-  static int column_of(int column_slot) { return column_slot / 2 * 8 + lane_index() % kQuadSize * 2 + column_slot % 2; }
+  static int column_of(int column_slot) { return lane_index() % kQuadSize * 2 + column_step(column_slot); }
+  static constexpr int column_step(int column_slot) { return column_slot / 2 * 8 + column_slot % 2; }
 
   float& at(int row_slot, int column_slot) {
     return fragments[row_slot / 2][column_slot / 2][row_slot % 2 * 2 + column_slot % 2];
@@ -41,6 +42,29 @@ struct Accumulator {
 #pragma unroll
     for (int row_slot = 0; row_slot < kRowSlots; ++row_slot) {
       for_each_in_row(row_slot, [&](float& value, int column_slot) { visit(value, row_slot, column_slot); });
+    }
+  }
+
+  // Replaces each value with change(value, describe_row(row_slot), column). With kRolled, a row's code has one copy of
+  // `change`: registers cannot be indexed, so the row rotates past it.
+  template <bool kRolled, class DescribeRow, class Change>
+  void transform(DescribeRow describe_row, Change change) {
+    const int first_column = column_of(0);
+#pragma unroll
+    for (int row_slot = 0; row_slot < kRowSlots; ++row_slot) {
+      const auto row = describe_row(row_slot);
+      if constexpr (kRolled) {
+#pragma unroll 1
+        for (int turn = 0; turn < kColumnSlots; ++turn) {
+          const float changed = change(at(row_slot, 0), row, first_column + column_step(turn));
+          for_each_in_row(row_slot, [&](float& value, int slot) {
+            value = slot + 1 < kColumnSlots ? at(row_slot, slot + 1) : changed;
+          });
+        }
+      } else {
+        for_each_in_row(row_slot,
+                        [&](float& value, int slot) { value = change(value, row, first_column + column_step(slot)); });
+      }
     }
   }
 

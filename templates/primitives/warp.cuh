@@ -35,7 +35,8 @@ void for_each_own(Visit visit) {
 }
 
 inline bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
-inline int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }
+inline u32 lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+inline int count_lanes(bool condition) { return __popc(lanes_where(condition)); }
 
 template <class T>
 T from_lane(T value, int lane) {

@@ -1,0 +1,62 @@
+#include "codegen/attention/argument.h"
+
+namespace kernelgen {
+
+PartsLayout::PartsLayout(const AttentionSpec& spec, std::uint64_t records, std::uint64_t rows)
+    : statistics(kg::round_up(records * sizeof(kg::attention::PartRecord), kWorkspaceAlignment)),
+      outputs(kg::round_up(statistics + rows * 2 * sizeof(float), kWorkspaceAlignment)),
+      bytes(outputs + rows * spec.v_head_dim * sizeof(float)) {}
+
+AttentionArgument::AttentionArgument(const AttentionSpec& spec, const CallView& call, const BatchSizes& batch)
+    : ArgumentBuilder(call), bytes_(spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(params())) {
+  bind_heads(params().q, "q");
+  bind_heads(params().out, "out");
+  bind_heads(params().lse, "lse");
+  bind(params().cu_seqlens_q, "cu_seqlens_q");
+  bind_keys(spec);
+  bind_variants(spec);
+  params().sequence_count = static_cast<int>(batch.sequences);
+  params().token_count = static_cast<int>(batch.tokens);
+  params().key_capacity = static_cast<int>(batch.key_capacity);
+}
+
+void AttentionArgument::bind_parts(const PartsLayout& layout) {
+  bind_workspace(params().parts.records, 0);
+  bind_workspace(params().parts.statistics, layout.statistics);
+  bind_workspace(params().parts.outputs, layout.outputs);
+}
+
+void AttentionArgument::bind_keys(const AttentionSpec& spec) {
+  if (!spec.page_size) {
+    bind_heads(params().k.first_page, "k");
+    bind_heads(params().v.first_page, "v");
+    bind(params().kv_extents, "cu_seqlens_k");
+    return;
+  }
+  params().page_count = static_cast<int>(bind_pages(params().k, "k_cache").sizes[0]);
+  bind_pages(params().v, "v_cache");
+  if (spec.csr_table) {
+    bind(params().kv_extents, "kv_indptr");
+    params().table_entries = static_cast<int>(bind(params().block_table, "kv_indices").sizes[0]);
+    bind(params().last_page_lengths, "kv_last_page_len");
+  } else {
+    bind(params().kv_extents, "seq_lens");
+    params().block_table_stride = bind(params().block_table, "block_table").byte_stride(0);
+  }
+  if (spec.is_fp8()) {
+    bind_scales(params().k_scale, "k_scale");
+    bind_scales(params().v_scale, "v_scale");
+  }
+}
+
+void AttentionArgument::bind_variants(const AttentionSpec& spec) {
+  if (spec.alibi) bind(params().alibi_slopes, "alibi_slopes");
+  if (spec.sinks) bind(params().sinks, "sinks");
+  if (spec.tree_mask) bind(params().tree_mask, "tree_mask");
+  for (std::size_t position = 0; position < spec.inputs().size(); ++position) {
+    kg::attention::InputTensor& input = params().inputs[position];
+    input.size = static_cast<std::uint32_t>(bind(input.address, spec.inputs()[position].name).sizes[0]);
+  }
+}
+
+}  // namespace kernelgen

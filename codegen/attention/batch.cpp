@@ -1,0 +1,52 @@
+#include "codegen/attention/batch.h"
+
+#include <algorithm>
+
+#include "specs/shape_check.h"
+#include "support/error.h"
+#include "templates/primitives/integers.cuh"
+
+namespace kernelgen {
+namespace {
+
+using std::int64_t;
+
+int64_t key_capacity_of(const AttentionSpec& spec, const CallView& call) {
+  if (!spec.page_size) return call["k"].sizes[0];
+  const int64_t pages = spec.csr_table ? call["kv_indices"].sizes[0] : call["block_table"].sizes[1];
+  return std::min(pages * *spec.page_size, kMaxCount);
+}
+
+}  // namespace
+
+BatchSizes BatchSizes::of(const AttentionSpec& spec, const CallView& call) {
+  BatchSizes batch{call["q"].sizes[0], call["cu_seqlens_q"].sizes[0] - 1, key_capacity_of(spec, call)};
+  if ((batch.tokens + batch.sequences) * spec.num_heads > kMaxCount) {
+    refuse("q: {} tokens in {} sequences are too many for one call; (T + B) x num_heads can be {} at most",
+           batch.tokens, batch.sequences, kMaxCount);
+  }
+  batch.rows = batch.tokens * spec.group_size();
+
+  const int64_t q_hint = call.shape().max_q_len;
+  const int64_t kv_hint = call.shape().max_kv_len;
+  const int64_t unhinted_longest = batch.tokens <= batch.sequences ? 1 : batch.tokens;
+  int64_t longest = q_hint != 0 ? std::min(q_hint, batch.tokens) : unhinted_longest;
+  if (spec.tree_mask) longest = std::min<int64_t>(longest, 64);
+  batch.likely_longest_rows = longest * spec.group_size();
+  batch.likely_longest_keys = kv_hint != 0 ? std::min(kv_hint, batch.key_capacity) : batch.key_capacity;
+  if (spec.sliding_window) {
+    batch.likely_longest_keys = std::min(batch.likely_longest_keys, *spec.sliding_window + batch.tokens);
+  }
+  batch.likely_no_history = !spec.page_size && batch.key_capacity <= batch.tokens;
+  return batch;
+}
+
+bool BatchSizes::wants_split(const AttentionSpec& spec, int tile_rows, int sm_count) const {
+  return kg::ceil_div<int64_t>(rows, tile_rows) * spec.num_kv_heads < sm_count && likely_longest_keys >= 4 * tokens;
+}
+
+int64_t BatchSizes::prefill_blocks(const AttentionSpec& spec, int tile_rows) const {
+  return (kg::ceil_div<int64_t>(rows, tile_rows) + sequences - 1) * spec.num_kv_heads;
+}
+
+}  // namespace kernelgen
