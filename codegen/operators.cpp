@@ -6,6 +6,7 @@
 #include "codegen/kda/plan.h"
 #include "codegen/kernel_set.h"
 #include "codegen/kv/kv_ops.h"
+#include "codegen/merge/merge.h"
 #include "codegen/planner.h"
 #include "specs/shape_check.h"
 

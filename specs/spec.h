@@ -8,11 +8,12 @@
 #include "specs/attention.h"
 #include "specs/kda.h"
 #include "specs/kv_ops.h"
+#include "specs/merge.h"
 
 namespace kernelgen {
 
 // Each alternative has the members kOp, read, signature and check_metadata.
-using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec>;
+using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec, MergeSpec>;
 
 struct Spec {
   OperatorSpec op;

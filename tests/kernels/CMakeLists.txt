@@ -5,6 +5,6 @@ kernelgen_library(test_rig SOURCES editable_call.cpp placements.cpp rig.cpp USES
 kernelgen_test(kernel
   SOURCES
     attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp attention_work_test.cpp
-    kda_memory_test.cpp kda_values_test.cpp kv_ops_test.cpp
+    kda_memory_test.cpp kda_values_test.cpp kv_ops_test.cpp merge_test.cpp
   USES kernelgen_test_rig
   LABEL kernels)

@@ -4,6 +4,7 @@
 
 #include "tests/support/helpers.h"
 #include "tools/harness/call_tensors.h"
+#include "tools/harness/evaluate.h"
 #include "tools/harness/operators.h"
 
 namespace kernelgen::harness {
@@ -85,6 +86,96 @@ TEST(AttentionReference, CountsVisiblePairsAndBytesMovedOnce) {
   EXPECT_EQ(useful_work(attention(R"("num_heads": 1, "causal": false)"), workload).flops, (15 + 2) * 4 * 8);
 }
 
+// With the fields, the third query gives these logits to the values 4 and 8, and `sink` to a value of 0.
+struct LogitCase {
+  std::string_view fields;
+  double first;
+  double second;
+  double sink = -kInfinity;
+};
+
+TEST(AttentionReference, AppliesSoftcapAlibiAndScoreInTurn) {
+  const double capped = 0.48201379003790845;  // 0.5 * tanh(1 / 0.5)
+  const LogitCase cases[] = {
+      {R"("softcap": 0.5)", 0, capped},
+      {R"("alibi": true)", -0.25, 1},
+      {R"("sinks": true)", 0, 1, 2},
+      {R"("softcap": 0.5, "alibi": true, "sinks": true, "score": "score * 2 + q_len")", 2.5, 2 * capped + 3, 2},
+      {R"("score": "kv_pos == 1 ? -1.0 / 0 : score")", 0, -kInfinity},
+      {R"("inputs": {"bias": "fp32"}, "score": "bias[kv_pos] + kv_len")", 9, 2},
+      {R"("mask": "kv_pos == q_pos")", -kInfinity, 1},
+  };
+  TensorSet inputs = three_queries_on_two_keys();
+  inputs.insert({{"alibi_slopes", {DType::kFp32, {1}, {0.25}}},
+                 {"sinks", {DType::kFp32, {1}, {2}}},
+                 {"bias", {DType::kFp32, {1}, {7}}}});
+  for (const auto& [fields, first, second, sink] : cases) {
+    const auto outputs = reference(attention(formatted(R"("num_heads": 1, "scale": 0.5, {})", fields)), inputs);
+    const double total = std::exp(first) + std::exp(second) + std::exp(sink);
+    EXPECT_NEAR(first_channels_of(outputs[0])[2], (4 * std::exp(first) + 8 * std::exp(second)) / total, 1e-6) << fields;
+    EXPECT_NEAR(outputs[1].values[2], std::log(total), 1e-6) << fields;
+    // The first query sees no key.
+    EXPECT_EQ(first_channels_of(outputs[0])[0], 0) << fields;
+    EXPECT_EQ(outputs[1].values[0], sink) << fields;
+  }
+}
+
+TEST(AttentionReference, FollowsACsrTableAndHidesOnlyNewTokensByTheTree) {
+  // One old token, of value 1, then new ones of 2 and 6. The rows see the second new one, and neither.
+  const TensorSet inputs = {{"q", first_channels({2, 1}, {})},
+                            {"k_cache", first_channels({2, 2, 1}, {})},
+                            {"v_cache", first_channels({2, 2, 1}, {6, NAN, 1, 2})},
+                            {"kv_indptr", integers({1, 3})},
+                            {"kv_indices", integers({-1, 1, 0})},
+                            {"kv_last_page_len", integers({1})},
+                            {"tree_mask", HostTensor(DType::kInt64, {2}, {2, -4})},
+                            {"cu_seqlens_q", integers({0, 2})}};
+  const Spec spec =
+      attention(R"("num_heads": 1, "page_size": 2, "page_table": "csr", "tree_mask": true, "causal": false)");
+  EXPECT_THAT(first_channels_of(reference(spec, inputs)[0]), ElementsAre(3.5, 1));
+}
+
+TEST(AttentionReference, CountsThePairsOfAMaskAndEstimatesThemInLargeCalls) {
+  const auto work = [](std::string_view mask, std::string_view workload) {
+    return useful_work(attention(formatted(R"("num_heads": 2, "mask": "{}")", mask)), parse_workload(workload));
+  };
+  EXPECT_EQ(work("kv_pos >= q_pos - head", "q=3,kv=9").flops, 3 * (1 + 2) * 4 * 8);
+  EXPECT_EQ(work("kv_pos >= q_pos - head", "q=3,kv=9").bytes, 3 * 2 * (16 + 16 + 4) + 4 * 2 * (16 + 16));
+  const double in_chunks = 64 * (1024 * 1025 / 2) * 2 * 4 * 8.0;
+  EXPECT_NEAR(work("q_pos / 1024 == kv_pos / 1024", "q=64k").flops / in_chunks, 1, 0.1);
+}
+
+TEST(Evaluator, DefinesEveryOperationForEveryValue) {
+  const std::pair<const char*, float> cases[] = {
+      {"-7 / 2 * 10 + -7 % 2", -31},
+      {"q_pos / 0 + q_pos % 0 + q_pos % -1", 0},
+      {"q_pos / -1", -0x1p31F},
+      {"abs(q_pos)", -0x1p31F},
+      {"q_pos - 1 > 0", 1},
+      {"kv_pos * kv_pos", 0},
+      {"1 / min(0.0, -score)", -INFINITY},
+      {"1 / max(-score, 0.0)", INFINITY},
+      {"min(score / 0, 2) + max(3, score / 0)", 5},
+      {"(score / 0 != 1) + 2 * (score / 0 >= 1) + 4 * (score / 0 < 1)", 1},
+      {"sqrt(kv_pos) + exp(score) + log(1) + tanh(score)", 257},
+      {"kv_pos && !score ? 16777216.0 + 1 - 16777216.0 : 5", 0},
+  };
+  for (const auto& [text, value] : cases) {
+    const Spec spec = attention(formatted(R"json("num_heads": 1, "score": "1.0 * ({})")json", text));
+    const Evaluator evaluator(std::get<AttentionSpec>(spec.op).score.value(), {});
+    EXPECT_EQ(evaluator.value({.q_pos = std::numeric_limits<int>::min(), .kv_pos = 1 << 16}), value) << text;
+  }
+}
+
+TEST(MergeReference, WeighsPartsByTheirLsesAndSkipsEmptyOnes) {
+  const TensorSet inputs = {
+      {"parts", first_channels({2, 3, 1}, {4, NAN, NAN, 8, 5, NAN})},
+      {"part_lses", HostTensor(DType::kFp32, {2, 3, 1}, {0, kInfinity, -kInfinity, 1, -700, kInfinity})}};
+  const auto outputs = reference(parse_spec(R"({"op": "merge_attention", "num_heads": 1, "head_dim": 8})"), inputs);
+  EXPECT_THAT(first_channels_of(outputs[0]), ElementsAre(DoubleNear(kBothKeysOut, 1e-14), 5, 0));
+  EXPECT_THAT(outputs[1].values, ElementsAre(DoubleNear(kBothKeysLse, 1e-14), -700, -kInfinity));
+}
+
 TEST(Workload, ReadsGroupsWithTheirDefaults) {
   const Workload workload = parse_workload("q=5+batch=2,kv=2k,pad=1+kv=9,q=3+pad=2");
   EXPECT_THAT(workload.sequences, ElementsAre(Sequence{5, 5}, Sequence{1, 2048}, Sequence{1, 2048}, Sequence{3, 9}));
@@ -122,6 +213,16 @@ TEST(RandomInputs, PoisonAllThatMustNotBeRead) {
   EXPECT_EQ(std::ranges::count(table, -1), 8 - 2);
   EXPECT_FALSE(std::is_sorted(table.begin(), table.begin() + 8));
   EXPECT_THAT(reference(spec, inputs)[0].values, Each(testing::Not(IsNan())));
+}
+
+TEST(RandomInputs, AreValidForATreeOverACsrTable) {
+  const Spec spec = attention(R"("num_heads": 1, "page_size": 4, "page_table": "csr", "tree_mask": true)");
+  const DefaultShapes shapes = default_shapes(spec);
+  for (const std::string_view shape : {shapes.run, shapes.simulated_bench[0], shapes.timed_bench[0]}) {
+    EXPECT_NO_THROW(check_inputs(spec, random_inputs(spec, parse_workload(shape), 1))) << shape;
+  }
+  EXPECT_THAT(error_message(ErrorKind::kBadInput, [&] { random_inputs(spec, parse_workload("q=65"), 1); }),
+              HasSubstr("q is 65, but a tree_mask covers 64 new tokens at most"));
 }
 
 TEST(RandomInputs, FollowTheSeedAndHaveUnitVariance) {

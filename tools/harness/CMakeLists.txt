@@ -1,8 +1,8 @@
 kernelgen_library(harness
   SOURCES
     attention.cpp attention_reference.cpp attention_work.cpp batch_inputs.cpp call_tensors.cpp compare.cpp
-    device_objects.cpp elements.cpp evaluate.cpp host_tensor.cpp kda.cpp kda_reference.cpp kv_ops.cpp operators.cpp
-    random.cpp safetensors.cpp staged_call.cpp timing.cpp visibility.cpp workload.cpp
+    device_objects.cpp elements.cpp evaluate.cpp host_tensor.cpp kda.cpp kda_reference.cpp kv_ops.cpp merge.cpp
+    operators.cpp random.cpp safetensors.cpp staged_call.cpp timing.cpp visibility.cpp workload.cpp
   USES kernelgen_runtime)
 
 # The references' inner loops are vectorised only at this level.

@@ -22,34 +22,56 @@ using enum expression::Operation;
 template <class Number>
 std::uint32_t compared(Operation operation, Number a, Number b) {
   switch (operation) {
-    case kLess: return a < b;
-    case kLessEqual: return a <= b;
-    case kGreater: return a > b;
-    case kGreaterEqual: return a >= b;
-    case kEqual: return a == b;
-    case kNotEqual: return a != b;
-    default: fail_mistyped(operation);
+    case kLess:
+      return a < b;
+    case kLessEqual:
+      return a <= b;
+    case kGreater:
+      return a > b;
+    case kGreaterEqual:
+      return a >= b;
+    case kEqual:
+      return a == b;
+    case kNotEqual:
+      return a != b;
+    default:
+      fail_mistyped(operation);
   }
 }
 
 // Nothing overflows in 64 bits, and the caller's narrowing wraps.
 std::int64_t on_integers(Operation operation, std::int64_t a, std::int64_t b) {
   switch (operation) {
-    case kToInt: return a;
-    case kToFloat: return std::bit_cast<std::uint32_t>(static_cast<float>(a));
-    case kNot: return a == 0;
-    case kAnd: return a & b;
-    case kOr: return a | b;
-    case kNegate: return -a;
-    case kAbs: return std::abs(a);
-    case kAdd: return a + b;
-    case kSubtract: return a - b;
-    case kMultiply: return a * b;
-    case kDivide: return b == 0 ? 0 : a / b;
-    case kRemainder: return b == 0 ? 0 : a % b;
-    case kMin: return std::min(a, b);
-    case kMax: return std::max(a, b);
-    default: return compared(operation, a, b);
+    case kToInt:
+      return a;
+    case kToFloat:
+      return std::bit_cast<std::uint32_t>(static_cast<float>(a));
+    case kNot:
+      return a == 0;
+    case kAnd:
+      return a & b;
+    case kOr:
+      return a | b;
+    case kNegate:
+      return -a;
+    case kAbs:
+      return std::abs(a);
+    case kAdd:
+      return a + b;
+    case kSubtract:
+      return a - b;
+    case kMultiply:
+      return a * b;
+    case kDivide:
+      return b == 0 ? 0 : a / b;
+    case kRemainder:
+      return b == 0 ? 0 : a % b;
+    case kMin:
+      return std::min(a, b);
+    case kMax:
+      return std::max(a, b);
+    default:
+      return compared(operation, a, b);
   }
 }
 
@@ -61,19 +83,32 @@ float lesser(float a, float b) {
 
 float float_arithmetic(Operation operation, float a, float b) {
   switch (operation) {
-    case kNegate: return -a;
-    case kAbs: return std::abs(a);
-    case kExp: return std::exp(a);
-    case kLog: return std::log(a);
-    case kTanh: return std::tanh(a);
-    case kSqrt: return std::sqrt(a);
-    case kAdd: return a + b;
-    case kSubtract: return a - b;
-    case kMultiply: return a * b;
-    case kDivide: return a / b;
-    case kMin: return lesser(a, b);
-    case kMax: return -lesser(-a, -b);
-    default: fail_mistyped(operation);
+    case kNegate:
+      return -a;
+    case kAbs:
+      return std::abs(a);
+    case kExp:
+      return std::exp(a);
+    case kLog:
+      return std::log(a);
+    case kTanh:
+      return std::tanh(a);
+    case kSqrt:
+      return std::sqrt(a);
+    case kAdd:
+      return a + b;
+    case kSubtract:
+      return a - b;
+    case kMultiply:
+      return a * b;
+    case kDivide:
+      return a / b;
+    case kMin:
+      return lesser(a, b);
+    case kMax:
+      return -lesser(-a, -b);
+    default:
+      fail_mistyped(operation);
   }
 }
 
@@ -85,13 +120,20 @@ std::uint32_t on_floats(const Node& node, float a, float b) {
 std::uint32_t variable_bits(std::uint32_t variable, const Position& position) {
   using enum expression::Variable;
   switch (static_cast<expression::Variable>(variable)) {
-    case kQPos: return position.q_pos;
-    case kKvPos: return position.kv_pos;
-    case kQLen: return position.q_len;
-    case kKvLen: return position.kv_len;
-    case kHead: return position.head;
-    case kSeq: return position.seq;
-    default: return std::bit_cast<std::uint32_t>(position.score);
+    case kQPos:
+      return position.q_pos;
+    case kKvPos:
+      return position.kv_pos;
+    case kQLen:
+      return position.q_len;
+    case kKvLen:
+      return position.kv_len;
+    case kHead:
+      return position.head;
+    case kSeq:
+      return position.seq;
+    default:
+      return std::bit_cast<std::uint32_t>(position.score);
   }
 }
 

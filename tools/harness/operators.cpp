@@ -3,6 +3,7 @@
 #include "tools/harness/attention.h"
 #include "tools/harness/kda.h"
 #include "tools/harness/kv_ops.h"
+#include "tools/harness/merge.h"
 
 namespace kernelgen::harness {
 

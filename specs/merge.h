@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+
+#include "specs/metadata.h"
+#include "specs/signature.h"
+
+namespace kernelgen {
+
+class SpecFields;
+
+// Joins the results of attention over disjoint sets of keys.
+struct MergeSpec {
+  static constexpr std::string_view kOp = "merge_attention";
+
+  DType dtype;
+  int num_heads;
+  int head_dim;
+
+  static MergeSpec read(SpecFields& fields);
+  Signature signature() const;
+  static void check_metadata(const HostMetadata& /*metadata*/) {}
+};
+
+}  // namespace kernelgen
