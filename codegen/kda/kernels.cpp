@@ -58,6 +58,26 @@ KernelStub constants_of(const KdaSpec& spec, const KdaTiling& tiling) {
   return stub;
 }
 
+std::string tiles_of(KdaKernel kernel, const KdaSpec& spec, const KdaTiling& tiling) {
+  const std::string round = formatted("{} tokens in chunks of {}", tiling.round.tokens(), kg::kda::kChunkTokens);
+  switch (kernel) {
+    case kDecode:
+      return formatted("a q/k head token by token, {} x {} state values at a time", spec.head_dim,
+                       kg::kda::decode_slice_columns(spec.head_dim, spec.v_head_dim));
+    case kFused:
+      return formatted("a q/k head, in rounds of {}", round);
+    case kPrepare:
+      return formatted("a value head's {}", round);
+    case kScan:
+      return formatted("{} to {} value channels of a head, chunk by chunk, {} stages", kg::kda::kStateTileColumns,
+                       std::min(spec.v_head_dim, kg::kda::kChunkWarps * kg::kda::kStateTileColumns),
+                       tiling.scan_stages);
+    case kFinish:
+      break;
+  }
+  return formatted("a value head's {} tokens", tiling.round.tokens());
+}
+
 KernelStub::Entry entry_of(KdaKernel kernel, const KdaSpec& spec, const KdaTiling& tiling) {
   using kg::kda::kChunkThreads;
   switch (kernel) {
@@ -88,7 +108,10 @@ std::vector<GeneratedKernel> kernels_for(const KdaSpec& spec, const Target& targ
   const KernelStub stub = constants_of(spec, tiling);
   std::vector<GeneratedKernel> kernels;
   for (const KdaKernel kernel : kAllKernels) {
-    if (uses(spec, kernel)) kernels.push_back(stub.finish(entry_of(kernel, spec, tiling)));
+    if (!uses(spec, kernel)) continue;
+    KernelStub::Entry entry = entry_of(kernel, spec, tiling);
+    entry.tiles = tiles_of(kernel, spec, tiling);
+    kernels.push_back(stub.finish(entry));
   }
   return kernels;
 }

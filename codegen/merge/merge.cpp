@@ -30,7 +30,8 @@ std::vector<GeneratedKernel> kernels_for(const MergeSpec& spec, const Target& /*
   stub.element_type("Element", spec.dtype);
   stub.constant("kHeads", spec.num_heads);
   stub.constant("kHeadDim", spec.head_dim);
-  return {stub.finish({"merge", "merge", "merge_attention", kThreads, kBlocksPerSm, 0})};
+  const std::string tiles = formatted("{} output values, from every part", kThreads * kg::merge::kOwnChannels);
+  return {stub.finish({"merge", "merge", "merge_attention", kThreads, kBlocksPerSm, 0, tiles})};
 }
 
 LaunchBlock plan_for(const MergeSpec& spec, const Machine& /*machine*/, const CallView& call) {
