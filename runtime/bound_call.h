@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <string_view>
 
 #include "codegen/launch_block.h"
 #include "specs/signature.h"
@@ -37,7 +36,6 @@ class BoundCall {
 
   const Signature& signature() const { return signature_; }
   const CallShape& shape() const { return shape_; }
-  std::string_view shape_bytes() const { return shape_.bytes(signature_.size()); }
   kernelgen_device device() const { return device_; }
 
   const CallAddresses& addresses() const { return addresses_; }

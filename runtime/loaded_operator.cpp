@@ -8,6 +8,7 @@
 #include "runtime/call_guards.h"
 #include "runtime/device_program.h"
 #include "runtime/launch_cache.h"
+#include "runtime/shape_hash.h"
 #include "specs/shape_check.h"
 #include "support/in_range.h"
 
@@ -106,10 +107,7 @@ CallReport LoadedOperator::describe(const kernelgen_call& call) {
   const auto [block, from_disk] = program.plan(bound.shape());
   program.load_for(block, stream_of(call));
 
-  const Machine machine = program.machine();
-  const Digest hash =
-      digest_of({spec_.canonical, machine.target.name, std::to_string(machine.sm_count), bound.shape_bytes()});
-  CallReport report{hash.hex().substr(0, 16), from_disk, block.workspace_bytes};
+  CallReport report{shape_hash(spec_, program.machine(), bound.shape()), from_disk, block.workspace_bytes};
   for (const KernelLaunch& launch : block.launches) {
     const auto [found, loaded] = program.resident(launch.kernel);
     report.launches.push_back({report_on(found, loaded.shared_bytes), launch.blocks, loaded.threads});

@@ -1,10 +1,13 @@
 kernelgen_test(harness SOURCES kda_reference_test.cpp reference_test.cpp tensors_test.cpp USES kernelgen_harness)
 kernelgen_test(cli_usage SOURCES cli_usage_test.cpp USES kernelgen_harness)
-kernelgen_test(cli_kernels SOURCES cli_kernels_test.cpp USES kernelgen_commands LABEL kernels)
+kernelgen_test(cli_kernels SOURCES cli_kernels_test.cpp explain_test.cpp USES kernelgen_commands LABEL kernels)
 
 foreach(tests cli_usage_tests cli_kernels_tests)
   target_compile_definitions(${tests} PRIVATE KERNELGEN_PROGRAM="$<TARGET_FILE:kernelgen_cli>")
   add_dependencies(${tests} kernelgen_cli)
 endforeach()
+
+add_test(NAME Docs.PicturesAreCurrent
+  COMMAND ${KERNELGEN_PYTHON} ${PROJECT_SOURCE_DIR}/tools/draw-variants --check --program $<TARGET_FILE:kernelgen_cli>)
 
 add_subdirectory(gpu_check)

@@ -1,8 +1,10 @@
 kernelgen_library(commands
   SOURCES
     bench_command.cpp cache_command.cpp common_options.cpp compile_command.cpp descriptions.cpp destinations.cpp
-    doctor_command.cpp json_object.cpp run_command.cpp text_table.cpp
-  USES kernelgen_harness)
+    doctor_command.cpp explain_command.cpp json_object.cpp run_command.cpp text_table.cpp
+    explain/dense_shape.cpp explain/explained_call.cpp explain/kernel_section.cpp explain/mask_picture.cpp
+    explain/mask_section.cpp explain/mask_svg.cpp explain/occupancy.cpp explain/sequence_mask.cpp
+  USES kernelgen_harness kernelgen_templates)
 
 add_executable(kernelgen_cli command_line.cpp main.cpp)
 target_link_libraries(kernelgen_cli PRIVATE kernelgen_commands CLI11::CLI11)

@@ -19,6 +19,7 @@ constexpr const char* kAbout =
 constexpr const char* kFooter = R"(Examples:
   kernelgen doctor
   kernelgen run specs/models/llama3-8b.json --check
+  kernelgen explain specs/models/mistral-7b-v0.1.json
   kernelgen compile specs/models/*.json --arch sm_80,sm_90a
 
 `kernelgen COMMAND --help` tells more. Exit status: 0 on success, 2 for bad input or usage, 1 otherwise.)";
@@ -38,6 +39,13 @@ constexpr const char* kRunFooter = R"(Examples:
   kernelgen run llama.json --check
   kernelgen run llama.json --shape q=512 --shape batch=4,q=1,kv=2k --check
   kernelgen run llama.json --inputs in.safetensors --outputs out.safetensors)";
+constexpr const char* kExplainFooter =
+    R"(It needs no GPU. A kernel that is neither cached nor can be compiled is explained without its registers.
+
+Examples:
+  kernelgen explain llama.json
+  kernelgen explain llama.json --shape batch=64,q=1,kv=8k --arch sm_80 --json
+  kernelgen explain documents.json --shape q=2k --inputs ids.safetensors --svg mask.svg)";
 constexpr const char* kBenchFooter = R"(Examples:
   kernelgen bench llama.json
   kernelgen bench llama.json --shape q=8k --shape batch=64,q=1,kv=8k --json)";
@@ -60,6 +68,19 @@ template <class Integer>
 CLI::Option* add_integer(CLI::App& app, const char* name, Integer& value, const char* help, std::uint64_t least = 0,
                          std::uint64_t most = std::numeric_limits<Integer>::max()) {
   return app.add_option(name, value, help)->type_name("N")->transform(integer_range(least, most));
+}
+
+void add_index(CLI::App& app, const char* name, std::optional<int>& index, const char* help) {
+  const auto store = [&index](int value) { index = value; };
+  const CLI::Validator in_range = integer_range(0, std::numeric_limits<int>::max());
+  app.add_option_function<int>(name, store, help)->type_name("N")->transform(in_range);
+}
+
+template <class Options>
+void add_hints(CLI::App& app, Options& options) {
+  add_integer(app, "--max-q-len", options.max_q_len,
+              "A hint that affects speed only: the most new tokens of a sequence");
+  add_integer(app, "--max-kv-len", options.max_kv_len, "Likewise, the most keys");
 }
 
 // An empty path is most often an unset shell variable.
@@ -117,6 +138,7 @@ class Parser {
     app_.require_subcommand(0, 1);
     define_compile();
     define_run();
+    define_explain();
     define_bench();
     define_doctor();
     define_cache();
@@ -232,10 +254,22 @@ class Parser {
         ->excludes(inputs);
     add_integer(app, "--seed", options.seed, "The seed of the random inputs (default: 0)")->excludes(inputs);
     app.add_flag("--check", options.check, "Compare the outputs with a float64 reference; exit 1 if they differ");
-    add_integer(app, "--max-q-len", options.max_q_len,
-                "A hint that affects speed only: the most new tokens of a sequence");
-    add_integer(app, "--max-kv-len", options.max_kv_len, "Likewise, the most keys");
+    add_hints(app, options);
     app.footer(std::string(kShapeFooter) + kRunFooter);
+  }
+
+  void define_explain() {
+    auto [app, options] = define_with_options(
+        "explain", "Show a spec's defaults, tensors, kernels and launch block, and draw its mask", explain_command);
+    add_specs(app, options.spec);
+    add_list(app, "--shape", options.shapes, "SHAPE", "Plan a call of this shape; repeat it to mix a batch");
+    add_hints(app, options);
+    add_path(app, "--inputs", options.inputs, "FILE",
+             "A safetensors file of the spec's inputs and tree_mask, or of a whole call");
+    add_index(app, "--sequence", options.sequence, "The sequence whose mask is drawn (default: 0)");
+    add_index(app, "--head", options.head, "The query head whose mask is drawn (default: 0)");
+    add_path(app, "--svg", options.svg, "FILE", "Also draw the mask into this SVG file");
+    app.footer(std::string(kShapeFooter) + kExplainFooter);
   }
 
   void define_bench() {

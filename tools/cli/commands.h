@@ -51,6 +51,18 @@ struct RunOptions {
 };
 Report run_command(const CommonOptions& common, const RunOptions& options);
 
+struct ExplainOptions {
+  std::string spec;
+  std::vector<std::string> shapes;
+  std::int64_t max_q_len = 0;
+  std::int64_t max_kv_len = 0;
+  std::optional<std::string> inputs;
+  std::optional<int> head;
+  std::optional<int> sequence;
+  std::optional<std::string> svg;
+};
+Report explain_command(const CommonOptions& common, const ExplainOptions& options);
+
 struct BenchOptions {
   std::vector<std::string> specs;
   std::vector<std::string> shapes;

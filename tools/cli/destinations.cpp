@@ -53,4 +53,11 @@ void check_output_file(const fs::path& file) {
   if (const auto reason = why_unwritable_file(file)) refuse("cannot write {}: {}", file.string(), *reason);
 }
 
+void check_not_an_input(std::string_view flag, const fs::path& file, const std::vector<std::string>& inputs) {
+  for (const std::string& input : inputs) {
+    std::error_code missing;
+    if (fs::equivalent(input, file, missing)) refuse("{} would overwrite {}, which is an input", flag, input);
+  }
+}
+
 }  // namespace kernelgen::cli

@@ -10,6 +10,12 @@ JsonObject::JsonObject() : json_(std::make_unique<Json>(Json::object())) {}
 JsonObject::JsonObject(const JsonObject& other) : json_(std::make_unique<Json>(*other.json_)) {}
 JsonObject::~JsonObject() = default;
 
+JsonObject JsonObject::parse(std::string_view text) {
+  JsonObject object;
+  *object.json_ = Json::parse(text);
+  return object;
+}
+
 template <class Value>
 JsonObject& JsonObject::assign(const char* key, const Value& value) {
   (*json_)[key] = value;
@@ -27,6 +33,19 @@ JsonObject& JsonObject::set(const char* key, const std::vector<JsonObject>& obje
   Json list = Json::array();
   for (const JsonObject& object : objects) list.push_back(*object.json_);
   return assign(key, list);
+}
+
+JsonObject& JsonObject::set(const char* key, const std::optional<int>& value) {
+  return assign(key, value ? Json(*value) : Json());
+}
+
+std::vector<std::pair<std::string, std::string>> JsonObject::members() const {
+  std::vector<std::pair<std::string, std::string>> members;
+  for (const auto& [key, value] : json_->items()) {
+    const std::string text = value.dump();
+    members.emplace_back(key, value.is_string() ? text.substr(1, text.size() - 2) : text);
+  }
+  return members;
 }
 
 // A path need not be valid UTF-8.

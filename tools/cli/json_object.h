@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace kernelgen::cli {
@@ -19,11 +21,16 @@ class JsonObject {
   JsonObject& operator=(const JsonObject&) = delete;
   ~JsonObject();
 
+  // The text is a valid JSON object.
+  static JsonObject parse(std::string_view text);
+
   JsonObject& set(const char* key, std::string_view text);
   JsonObject& set(const char* key, double number);
   JsonObject& set(const char* key, const JsonObject& object);
   JsonObject& set(const char* key, const std::vector<JsonObject>& objects);
   JsonObject& set(const char* key, const std::vector<std::string>& texts);
+  // Null if there is none.
+  JsonObject& set(const char* key, const std::optional<int>& value);
   template <std::integral Integer>
   JsonObject& set(const char* key, Integer value) {
     if constexpr (std::same_as<Integer, bool>) return set_boolean(key, value);
@@ -31,6 +38,8 @@ class JsonObject {
   }
 
   std::string text() const;
+  // Each key with its value on one line. Strings lose their quotes.
+  std::vector<std::pair<std::string, std::string>> members() const;
 
  private:
   JsonObject& set_boolean(const char* key, bool value);

@@ -1,4 +1,3 @@
-#include <filesystem>
 #include <set>
 #include <utility>
 
@@ -19,12 +18,7 @@ using harness::TensorSet;
 void check_destination(const RunOptions& options) {
   if (!options.outputs) return;
   check_output_file(*options.outputs);
-  for (const std::string& source : {options.spec, options.inputs.value_or("")}) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(source, *options.outputs, missing)) {
-      refuse("--outputs would overwrite {}, which is an input", source);
-    }
-  }
+  check_not_an_input("--outputs", *options.outputs, {options.spec, options.inputs.value_or("")});
 }
 
 TensorSet read_inputs(const Spec& spec, const std::string& file) {

@@ -41,6 +41,10 @@ std::string count_text(std::uint64_t count) {
   return count < 1000 ? std::to_string(count) : formatted("{},{:03}", count_text(count / 1000), count % 1000);
 }
 
+std::string counted(std::uint64_t count, std::string_view one, std::string_view many) {
+  return formatted("{} {}", count_text(count), count == 1 ? one : many);
+}
+
 std::string bytes_text(std::uint64_t bytes) {
   if (bytes < 1024) return formatted("{} B", bytes);
   constexpr std::array kUnits = {"KiB", "MiB", "GiB"};
@@ -51,5 +55,14 @@ std::string bytes_text(std::uint64_t bytes) {
 }
 
 std::string ratio_text(double value, double base) { return base == 0 ? "-" : formatted("{:.2f}x", value / base); }
+
+std::string indented(std::string_view text) {
+  std::string moved;
+  for (const char character : text) {
+    if (character != '\n' && (moved.empty() || moved.back() == '\n')) moved += "  ";
+    moved += character;
+  }
+  return moved;
+}
 
 }  // namespace kernelgen::cli

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace kernelgen::cli {
@@ -26,9 +27,13 @@ class TextTable {
 
 // "1,234,567"
 std::string count_text(std::uint64_t count);
+// "1 key", "2,048 keys"
+std::string counted(std::uint64_t count, std::string_view one, std::string_view many);
 // "512 B", "1.5 MiB"
 std::string bytes_text(std::uint64_t bytes);
 // "1.07x"; a dash if there is nothing to divide by
 std::string ratio_text(double value, double base);
+// Moves each line that is not empty two columns to the right.
+std::string indented(std::string_view text);
 
 }  // namespace kernelgen::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "specs/spec.h"
+#include "tools/cli/commands.h"
+#include "tools/harness/host_tensor.h"
+#include "tools/harness/workload.h"
+
+namespace kernelgen::cli {
+
+// The call that `explain` plans. For a --shape it is the one that `run` would make, but its tensors are never made.
+struct ExplainedCall {
+  std::string source;  // the shape, or the file
+  CallShape shape{};
+  harness::Workload workload;        // of a file, only for attention
+  std::int64_t first_token = 0;      // of its first sequence
+  harness::TensorSet values;         // at least those that a mask reads
+  std::vector<std::string> samples;  // the names of the values that were made up
+};
+
+// The shape is not checked yet.
+ExplainedCall explained_call(const Spec& spec, const ExplainOptions& options);
+
+}  // namespace kernelgen::cli
