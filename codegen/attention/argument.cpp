@@ -14,7 +14,7 @@ AttentionArgument::AttentionArgument(const AttentionSpec& spec, const CallView& 
   bind_heads(params().lse, "lse");
   bind(params().cu_seqlens_q, "cu_seqlens_q");
   bind_keys(spec);
-  bind_variants(spec);
+  bind_variants(spec, call);
   params().sequence_count = static_cast<int>(batch.sequences);
   params().token_count = static_cast<int>(batch.tokens);
   params().key_capacity = static_cast<int>(batch.key_capacity);
@@ -49,13 +49,15 @@ void AttentionArgument::bind_keys(const AttentionSpec& spec) {
   }
 }
 
-void AttentionArgument::bind_variants(const AttentionSpec& spec) {
+void AttentionArgument::bind_variants(const AttentionSpec& spec, const CallView& call) {
   if (spec.alibi) bind(params().alibi_slopes, "alibi_slopes");
   if (spec.sinks) bind(params().sinks, "sinks");
   if (spec.tree_mask) bind(params().tree_mask, "tree_mask");
   for (std::size_t position = 0; position < spec.inputs().size(); ++position) {
     kg::attention::InputTensor& input = params().inputs[position];
-    input.size = static_cast<std::uint32_t>(bind(input.address, spec.inputs()[position].name).sizes[0]);
+    const std::string_view name = spec.inputs()[position].name;
+    input.size = static_cast<std::uint32_t>(call[name].sizes[0]);
+    bind(input.address, input.size != 0 ? name : "cu_seqlens_q");
   }
 }
 

@@ -30,7 +30,7 @@ class AttentionArgument : public ArgumentBuilder<kg::attention::ParamsWithInputs
 
  private:
   void bind_keys(const AttentionSpec& spec);
-  void bind_variants(const AttentionSpec& spec);
+  void bind_variants(const AttentionSpec& spec, const CallView& call);
 
   std::size_t bytes_;
 };

@@ -35,7 +35,8 @@ LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, co
                            const BatchSizes& batch) {
   const AttentionTilings tilings = choose_tilings(spec, machine.target);
   const int decode_rows = most_invariant_decode_rows(spec, machine, tilings, batch);
-  const int64_t run_keys = kg::attention::kRunTiles * tilings.prefill.tiling.keys();
+  const int tile_keys = tilings.prefill.tiling.keys();
+  const int64_t run_keys = int64_t{kg::attention::run_tiles(tile_keys)} * tile_keys;
   const int strands = static_cast<int>(std::clamp<int64_t>(ceil_div(batch.key_capacity, run_keys), 1, kStrands));
   const int64_t all_decode_rows = rows_of_all_heads(spec, batch, decode_rows);
   const int spread = decode_rows != 0 && all_decode_rows <= kMostSpreadRows ? strands : 1;

@@ -17,7 +17,6 @@ KernelStub output_constants(const AttentionSpec& spec) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
   stub.constant("kGroupSize", spec.group_size());
-  stub.constant("kKvHeads", spec.num_kv_heads);
   stub.constant("kValueDim", spec.v_head_dim);
   stub.constant("kScale", spec.scale);
   stub.constant("kSoftcap", spec.softcap.value_or(0));
@@ -37,6 +36,7 @@ void add_expression(KernelStub& stub, const std::optional<expression::Expression
 KernelStub loop_constants(const AttentionSpec& spec) {
   KernelStub stub = output_constants(spec);
   stub.constant("kHeadDim", spec.head_dim);
+  stub.constant("kKvHeads", spec.num_kv_heads);
   stub.constant("kPageSize", spec.page_size.value_or(0));
   stub.constant("kCsr", spec.csr_table);
   stub.constant("kg::attention::Band", "kBand",
@@ -75,7 +75,9 @@ std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target
                         chosen.tiling.shared_bytes(), in_words(chosen.tiling), argument});
   };
   const auto combine = [&](std::string_view body, const char* tiles) {
-    return output_constants(spec).finish(
+    KernelStub stub = output_constants(spec);
+    if (spec.batch_invariant) stub.constant("kKvHeads", spec.num_kv_heads);
+    return stub.finish(
         {"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
   };
 

@@ -35,14 +35,18 @@ constexpr int kWarpsPerSm = 8;
 // The rest of a thread's registers hold operands, addresses and softmax statistics. With 192, as for 64 keys at head
 // size 128, ptxas spills a few registers in about every other kernel.
 constexpr int kMostAccumulatorRegisters = 176;
+// A score expression, the reads of inputs and the loop over strands need more of the rest.
+constexpr int kRegistersForVariants = 16;
 constexpr int kWidestWarpValue = 256;
 // Decode waits on DRAM, and this much in flight from each block covers its latency.
 constexpr int kRingBytesWanted = 64 << 10;
 
-bool is_feasible(const Tiling& tiling, const Target& target) {
+bool is_feasible(const Tiling& tiling, const AttentionSpec& spec, const Target& target) {
+  const bool needs_room = spec.score || !spec.inputs().empty() || spec.batch_invariant;
+  const int most_accumulators = kMostAccumulatorRegisters - (needs_room ? kRegistersForVariants : 0);
   const int accumulators = tiling.warp_rows * (tiling.warp_keys + tiling.warp_value_columns()) / kg::kWarpSize;
   const int rows_per_copy = tiling.warps() * kg::kRowsPerCopy;
-  return accumulators <= kMostAccumulatorRegisters && tiling.warps() >= 2 && tiling.warps() <= kWarpsPerSm &&
+  return accumulators <= most_accumulators && tiling.warps() >= 2 && tiling.warps() <= kWarpsPerSm &&
          tiling.rows() % rows_per_copy == 0 && tiling.keys() % rows_per_copy == 0 &&
          tiling.shared_bytes() <= target.max_shared_bytes;
 }
@@ -60,7 +64,7 @@ AttentionTiling best_layout(std::span<const WarpLayout> layouts, const Attention
   for (const auto [row_warps, warp_rows, key_warps, warp_keys] : layouts) {
     const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,    key_warps,
                         warp_keys,     value_warps,     1,         spec.is_fp8(), spec.mask.has_value()};
-    if (!is_feasible(tiling, target)) continue;
+    if (!is_feasible(tiling, spec, target)) continue;
     const int blocks = resident_blocks(tiling, target);
     if (blocks * tiling.warps() <= best_warps) continue;
     // Tiles of 16 keys spend too much of their time at barriers to be worth more warps.

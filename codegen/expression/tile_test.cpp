@@ -18,10 +18,7 @@ struct HostInput {
   const std::uint32_t* elements;
   std::uint32_t size;
 
-  template <class T>
-  T element(int index) const {
-    return std::bit_cast<T>(elements[index]);
-  }
+  std::uint32_t bits_at(std::uint32_t index) const { return index < size ? elements[index] : 0; }
 };
 
 using Box = kg::expression::Box<HostInput>;

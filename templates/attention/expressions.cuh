@@ -7,9 +7,10 @@
 
 namespace kg::attention {
 
-template <class T>
-T InputTensor::element(int index) const {
-  return read_constant<T>(address, index);
+// An unconditional load through a pointer is the one form that the optimiser merges across a thread's scores.
+inline u32 InputTensor::bits_at(u32 index) const {
+  const u32 bits = reinterpret_cast<const u32*>(address)[index < size ? index : 0];
+  return index < size ? bits : 0;
 }
 
 template <class Config>

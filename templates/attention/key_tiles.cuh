@@ -23,6 +23,8 @@ class ConsecutiveTiles {
 // The tiles of one strand. Which strand a key belongs to depends on its position alone.
 template <int kKeys>
 class StrandTiles {
+  static constexpr int kRunTiles = run_tiles(kKeys);
+
  public:
   StrandTiles(Span keys, int strand) : strand_(strand), end_key_(keys.end) {
     const int first_tile = static_cast<u32>(keys.begin) / kKeys;

@@ -32,9 +32,14 @@ inline constexpr int kMinBlockSteps = 2;
 
 inline constexpr int kCombineThreads = 128;
 
-// For batch invariance, runs of key tiles are dealt to strands in turn. Both numbers decide the bits of a result.
+// For batch invariance, runs of key tiles are dealt to strands in turn. These sizes decide the bits of a result.
 inline constexpr int kStrands = 16;
-inline constexpr int kRunTiles = 16;
+
+constexpr int run_tiles(int tile_keys) {
+  int tiles = 1;
+  while (2 * tiles * tile_keys <= 1024) tiles *= 2;
+  return tiles;
+}
 
 // Arrays in the workspace, by slot.
 struct Parts {
@@ -79,14 +84,13 @@ constexpr i64 strand_part_row(const Params& params, int group, int strand) {
   return (i64{group} * params.spread_strands + strand) * params.most_split_rows;
 }
 
-// One of a spec's `inputs`.
+// One of a spec's `inputs`. The word at its address can be read even if it is empty.
 struct InputTensor {
   u64 address;
   u32 size;
   u32 reserved;
 
-  template <class T>
-  T element(int index) const;
+  u32 bits_at(u32 index) const;
 };
 
 inline constexpr int kMostInputs = 16;

@@ -61,10 +61,10 @@ T choose(bool condition, T if_true, T if_false) {
   return condition ? if_true : if_false;
 }
 
-// `input` has a size, and element<T>(index) for indices below it.
+// `input` has a size, and bits_at(index), which is 0 from that size on.
 template <class T, class Input>
 T read(const Input& input, int index) {
-  return static_cast<u32>(index) < input.size ? input.template element<T>(index) : 0;
+  return __builtin_bit_cast(T, input.bits_at(static_cast<u32>(index)));
 }
 
 }  // namespace kg::expression

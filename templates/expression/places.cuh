@@ -43,6 +43,9 @@ Range<T> read(const Input& input, IntRange indices) {
     }
   }
   Range<T> values = Box<Input>::constant(read<T>(input, first));
+#ifdef __CUDACC_RTC__
+#pragma unroll 4
+#endif
   for (int index = first + 1; index <= last; ++index) values = hull(values, exactly(read<T>(input, index)));
   return values;
 }
