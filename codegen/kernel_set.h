@@ -11,8 +11,8 @@ namespace kernelgen {
 
 struct GeneratedKernel {
   KernelSource source;
-  int threads;       // of a block
-  int shared_bytes;  // dynamic
+  int threads;        // of a block
+  int shared_bytes;   // dynamic
   std::string tiles;  // what a block works on, in words
 };
 

@@ -32,6 +32,12 @@ std::string_view device_type(DType dtype) {
 
 }  // namespace
 
+KernelSource with_templates(std::string_view name, std::string text) {
+  KernelSource source{std::string(name), std::move(text)};
+  collect_headers(source.text, source.headers);
+  return source;
+}
+
 void KernelStub::element_type(std::string_view name, DType dtype) {
   members_ += formatted("  using {} = {};\n", name, device_type(dtype));
 }
@@ -48,8 +54,8 @@ void KernelStub::constant(std::string_view type, std::string_view name, std::str
 }
 
 GeneratedKernel KernelStub::finish(const Entry& entry) const {
-  KernelSource source{std::string(entry.name)};
-  source.text = formatted(R"(#include "{0}/{1}.cuh"
+  std::string text =
+      formatted(R"(#include "{0}/{1}.cuh"
 
 struct Config {{
 {2}}};
@@ -59,9 +65,8 @@ extern "C" __global__ void __launch_bounds__({3}, {4})
   kg::{0}::{1}<Config>(params);
 }}
 )",
-                          entry.family, entry.body, members_, entry.threads, entry.blocks_per_sm, entry.name, entry.argument);
-  collect_headers(source.text, source.headers);
-  return {std::move(source), entry.threads, entry.shared_bytes, entry.tiles};
+                entry.family, entry.body, members_, entry.threads, entry.blocks_per_sm, entry.name, entry.argument);
+  return {with_templates(entry.name, std::move(text)), entry.threads, entry.shared_bytes, entry.tiles};
 }
 
 }  // namespace kernelgen

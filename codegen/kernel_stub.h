@@ -8,6 +8,9 @@
 
 namespace kernelgen {
 
+// A source with the embedded templates that it includes.
+KernelSource with_templates(std::string_view name, std::string text);
+
 // Writes a kernel's source: a struct of named constants, and an entry point that instantiates a template with it.
 class KernelStub {
  public:

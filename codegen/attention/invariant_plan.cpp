@@ -55,13 +55,15 @@ LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, co
   const auto launch = [&](InvariantKernel kernel, int64_t blocks) {
     block.launches.push_back(argument.launch_of(kernel, blocks));
   };
-  if (batch.rows > decode_rows) launch(InvariantKernel::kPrefill, batch.prefill_blocks(spec, tilings.prefill.tiling.rows()));
+  if (batch.rows > decode_rows)
+    launch(InvariantKernel::kPrefill, batch.prefill_blocks(spec, tilings.prefill.tiling.rows()));
   if (decode_rows != 0) {
     const int tiles = ceil_div(decode_rows, tilings.decode.tiling.rows());
     launch(InvariantKernel::kDecode, batch.sequences * spec.num_kv_heads * tiles * spread);
   }
   if (spread > 1) {
-    launch(InvariantKernel::kCombine, ceil_div<int64_t>(all_decode_rows * kg::kWarpSize, kg::attention::kCombineThreads));
+    launch(InvariantKernel::kCombine,
+           ceil_div<int64_t>(all_decode_rows * kg::kWarpSize, kg::attention::kCombineThreads));
   }
   return block;
 }

@@ -77,14 +77,14 @@ std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target
   const auto combine = [&](std::string_view body, const char* tiles) {
     KernelStub stub = output_constants(spec);
     if (spec.batch_invariant) stub.constant("kKvHeads", spec.num_kv_heads);
-    return stub.finish(
-        {"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
+    return stub.finish({"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
   };
 
   const AttentionTilings tilings = choose_tilings(spec, target);
   const GeneratedKernel prefill = tiled("prefill", "attention_prefill", tilings.prefill);
   if (spec.batch_invariant) {
-    return {prefill, tiled("strand_split", "attention_decode", tilings.decode), combine("strand_combine", "1 row a warp")};
+    return {prefill, tiled("strand_split", "attention_decode", tilings.decode),
+            combine("strand_combine", "1 row a warp")};
   }
   return {prefill, tiled("split", "attention_decode", tilings.decode),
           tiled("split", "attention_extend", tilings.extend), combine("combine", "a share of a split tile")};

@@ -62,7 +62,7 @@ AttentionTiling best_layout(std::span<const WarpLayout> layouts, const Attention
   std::optional<AttentionTiling> best;
   int best_warps = 0;
   for (const auto [row_warps, warp_rows, key_warps, warp_keys] : layouts) {
-    const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,    key_warps,
+    const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,     key_warps,
                         warp_keys,     value_warps,     1,         spec.is_fp8(), spec.mask.has_value()};
     if (!is_feasible(tiling, spec, target)) continue;
     const int blocks = resident_blocks(tiling, target);

@@ -89,8 +89,8 @@ int cost_of(const Node& node, const Expression& expression) {
 
 std::string emit_function(std::string_view name, const Expression& simplified) {
   const std::vector<bool> decides = nodes_that_decide(simplified);
-  std::string text =
-      formatted("  template <class At>\n  static auto {}(const At& at) {{\n    using namespace kg::expression;\n", name);
+  std::string text = formatted(
+      "  template <class At>\n  static auto {}(const At& at) {{\n    using namespace kg::expression;\n", name);
   for (std::size_t position = 0; position < decides.size(); ++position) {
     text += formatted("    const auto v{} = {};\n", position, value_of(simplified.nodes[position], decides[position]));
   }

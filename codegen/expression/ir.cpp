@@ -91,7 +91,8 @@ class Ir::Function {
 
   // For what LLVM has no instruction for: variables, inputs, and a division that is defined for any divisor.
   Instruction* call(const Term& term, const std::string& name, Value* extra_argument = nullptr) {
-    llvm::SmallVector<Value*, 3> arguments(term.operands.begin(), term.operands.begin() + operand_count(term.operation));
+    llvm::SmallVector<Value*, 3> arguments(term.operands.begin(),
+                                           term.operands.begin() + operand_count(term.operation));
     if (extra_argument != nullptr) arguments.push_back(extra_argument);
     llvm::SmallVector<llvm::Type*, 3> types;
     for (const Value* argument : arguments) types.push_back(argument->getType());

@@ -57,7 +57,8 @@ class Lowering {
     const Node& node = nodes_[position];
     if (!is_linear(node.operation, node.type)) return add_value(sum, lower(position), factor);
     if (node.operation == kMultiply) return add_value(sum, lower_chain(position), factor);
-    for_each_addend(node.operation, node.operands, factor, [&](int addend, uint32_t own) { add_node(sum, addend, own); });
+    for_each_addend(node.operation, node.operands, factor,
+                    [&](int addend, uint32_t own) { add_node(sum, addend, own); });
   }
 
   void add_value(Sum& sum, Value* value, uint32_t factor) {

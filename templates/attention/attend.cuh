@@ -76,7 +76,8 @@ void absorb_tiles(const Params& params, const QueryTile<Config>& tile, Span keys
   }
 }
 
-// Takes in those of `keys` that lie in `tiles`. The whole block calls this. Shared memory is free again when it returns.
+// Takes in those of `keys` that lie in `tiles`. The whole block calls this. Shared memory is free again when it
+// returns.
 template <class Config, class Tiles>
 void attend(const Params& params, const QueryTile<Config>& tile, Span keys, Tiles tiles, WarpResult<Config>& result) {
   if (keys.empty()) return;
@@ -102,7 +103,8 @@ Span keys_of(const Params& params, const QueryTile<Config>& tile) {
   const Span keys = tile.sequence.keys_in_band(tile.rows);
   if constexpr (Config::kTiling.lists_tiles) {
     if (keys.size() > 256 * Config::kTiling.keys()) {
-      return Expressions<Config>(params, tile.sequence).trimmed(tile.rows, heads_of<Config>(tile.kv_head, tile.rows), keys);
+      return Expressions<Config>(params, tile.sequence)
+          .trimmed(tile.rows, heads_of<Config>(tile.kv_head, tile.rows), keys);
     }
   }
   return keys;

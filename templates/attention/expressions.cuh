@@ -42,8 +42,8 @@ class Expressions {
       // Most masks hide nothing at an end, so the first guess is one tile.
 #pragma unroll 1
       for (int most = tiles.size(), guess = 1; hidden < most; guess = (hidden + most + 1) / 2) {
-        const Span tested = at_end != 0 ? Span{tiles.end - guess, tiles.end - hidden}
-                                        : Span{tiles.begin + hidden, tiles.begin + guess};
+        const Span tested =
+            at_end != 0 ? Span{tiles.end - guess, tiles.end - hidden} : Span{tiles.begin + hidden, tiles.begin + guess};
         if (mask_over(rows, heads, keys.within({tested.begin * kKeys, tested.end * kKeys})).ever) {
           most = guess - 1;
         } else {

@@ -35,7 +35,8 @@ struct SequenceWork {
       keys = Expressions<Config>(params, sequence).trimmed(rows, {0, Config::kKvHeads * Config::kGroupSize}, keys);
     }
     keys.begin = ConsecutiveTiles<kKeys>(keys).first_key();
-    return {sequence, ours ? QueryTile<Config>::count_in(sequence) : 0, keys, 1 + ceil_div(larger(keys.size(), 0), kKeys)};
+    return {sequence, ours ? QueryTile<Config>::count_in(sequence) : 0, keys,
+            1 + ceil_div(larger(keys.size(), 0), kKeys)};
   }
 
   // The keys, and the walk of their tiles, for some of a query tile's steps.

@@ -1,4 +1,5 @@
-// Joins the strands that strand_split.cuh spread over blocks, in the order in which one block would. A warp takes a row.
+// Joins the strands that strand_split.cuh spread over blocks, in the order in which one block would. A warp takes a
+// row.
 #pragma once
 
 #include "attention/partial_vector.cuh"

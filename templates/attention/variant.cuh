@@ -58,7 +58,8 @@ class Variant {
     for (int slot = 0; slot < Scores::kRowSlots; ++slot) {
       const int row = Place::template row_in<Scores>(tile_, slot);
       const float slope = read_constant<float>(params_.alibi_slopes, head_of<Config>(tile_.kv_head, row)) * (1 / kUnit);
-      const auto first_distance = static_cast<float>(i64{tile_.sequence.position_of(row)} - first_key - Scores::column_of(0));
+      const auto first_distance =
+          static_cast<float>(i64{tile_.sequence.position_of(row)} - first_key - Scores::column_of(0));
       scores.for_each_in_row(slot, [&](float& score, int column_slot) {
         score = fmaf(-slope, fabsf(first_distance - Scores::column_step(column_slot)), score);
       });

@@ -26,8 +26,10 @@ bool fits(const AttentionTiling& chosen, const Target& target) {
          chosen.blocks_per_sm * (shared_bytes + kReservedSharedBytes) <= target.shared_bytes_per_sm;
 }
 
-TEST(AttentionTilings, FitForEveryPairOfHeadSizesOnEveryTarget) {
-  auto spec = std::get<AttentionSpec>(attention(R"("num_heads": 8, "head_dim": 8)").op);
+class AttentionTiles : public testing::TestWithParam<const char*> {};
+
+TEST_P(AttentionTiles, FitForEveryPairOfHeadSizesOnEveryTarget) {
+  auto spec = std::get<AttentionSpec>(attention(formatted(R"("num_heads": 8, "head_dim": 8{})", GetParam())).op);
   for (const Target& target : all_targets()) {
     for (spec.head_dim = 8; spec.head_dim <= 512; spec.head_dim += 8) {
       for (spec.v_head_dim = 8; spec.v_head_dim <= 512; spec.v_head_dim += 8) {
@@ -38,6 +40,12 @@ TEST(AttentionTilings, FitForEveryPairOfHeadSizesOnEveryTarget) {
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(
+    Variants, AttentionTiles,
+    testing::Values("", R"(, "mask": "seq == 0")", R"(, "mask": "seq == 0", "batch_invariant": true)",
+                    R"(, "mask": "seq == 0", "page_size": 1, "kv_dtype": "fp8_e4m3")",
+                    R"(, "mask": "seq == 0", "page_size": 1, "kv_dtype": "fp8_e4m3", "batch_invariant": true)"));
 
 TEST(AttentionKernels, AreSixAtMost) {
   for (const Target& target : all_targets()) {
@@ -83,6 +91,25 @@ TEST(AttentionKernels, EachFieldChangesTheKeysThatDependOnIt) {
   EXPECT_THAT(new_kernels(R"("num_heads": 4, "num_kv_heads": 1, "head_dim": 64)"), all_but_combine);
   EXPECT_THAT(new_kernels(R"("num_heads": 8, "num_kv_heads": 2, "head_dim": 56, "v_head_dim": 64, "scale": 0.125)"),
               all_but_combine);
+
+  for (const char* field : {R"("softcap": 30)", R"("sinks": true)", R"("score": "2 * score")"}) {
+    EXPECT_THAT(new_kernels(formatted("{}, {}", base, field)), all) << field;
+  }
+  for (const char* field : {R"("alibi": true)", R"("tree_mask": true)", R"("mask": "seq < 2")"}) {
+    EXPECT_THAT(new_kernels(formatted("{}, {}", base, field)), all_but_combine) << field;
+  }
+}
+
+TEST(AttentionKernels, DependOnWhatExpressionsMeanAndNotOnTheirText) {
+  const auto source_for = [](std::string_view input, std::string_view mask) {
+    const Spec spec = attention(formatted(
+        R"("name": "secret", "num_heads": 8, "head_dim": 64, "inputs": {{"{}": "int32"}}, "mask": "{}")", input, mask));
+    return kernel_set(spec, default_target()).front().source.text;
+  };
+  const std::string source = source_for("secret", "kv_pos < secret[seq] + 0x40");
+  EXPECT_EQ(source, source_for("other", " 8*4+(other[seq]+32)>(kv_pos)"));
+  EXPECT_NE(source, source_for("secret", "kv_pos < secret[seq] + 65"));
+  EXPECT_THAT(source, testing::Not(testing::AnyOf(HasSubstr("secret"), HasSubstr("0x40"))));
 }
 
 // Returns the kernels that the plan launches.
@@ -101,9 +128,12 @@ std::set<std::uint32_t> plan_random_shape(const Spec& spec, const Target& target
 
 TEST(AttentionPlan, UsesTheWholeKernelSetAndNoMoreWithinTheWorkspaceBound) {
   std::mt19937_64 random(1);
-  for (const char* fields : {R"("num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "page_size": 16)",
-                             R"("num_heads": 12, "head_dim": 64, "causal": false)",
-                             R"("num_heads": 14, "num_kv_heads": 2, "head_dim": 512, "page_size": 1)"}) {
+  for (const char* fields :
+       {R"("num_heads": 32, "num_kv_heads": 8, "head_dim": 128, "page_size": 16)",
+        R"("num_heads": 12, "head_dim": 64, "causal": false)",
+        R"("num_heads": 12, "head_dim": 64, "batch_invariant": true)",
+        R"("num_heads": 71, "num_kv_heads": 1, "head_dim": 64, "page_size": 16, "batch_invariant": true)",
+        R"("num_heads": 14, "num_kv_heads": 2, "head_dim": 512, "page_size": 1)"}) {
     const Spec spec = attention(fields);
     for (const Target& target : all_targets()) {
       SCOPED_TRACE(formatted("{} on {}", fields, target.name));
