@@ -7,13 +7,34 @@ PAGED = PACKED | {"name": "llama3", "page_size": 16}
 NARROW = PAGED | {"name": "d64-fp16", "dtype": "fp16", "head_dim": 64}
 WIDE = PAGED | {"name": "d256", "num_heads": 16, "num_kv_heads": 2, "head_dim": 256}
 
+# Each expression has its PyTorch twin in with_torch/variants.py.
+CAUSAL_MASK = "kv_pos <= q_pos"
+DOCUMENT_MASK = "doc[q_pos] == doc[kv_pos]"
+DISTANCE_SCORE = "score - sqrt(abs(q_pos - kv_pos)) / (head + 4)"
+
+# These three are only checked, so they combine variants and have few heads.
+SHARD = PAGED | {"num_heads": 8, "num_kv_heads": 2}
+HOOKS = SHARD | {"name": "softcap-alibi-sinks-csr", "softcap": 2, "alibi": True, "sinks": True, "page_table": "csr"}
+TREE = SHARD | {"name": "tree", "tree_mask": True}
+EXPRESSIONS = SHARD | {"name": "documents-score-invariant", "batch_invariant": True}
+EXPRESSIONS |= {"inputs": {"doc": "int32"}, "mask": DOCUMENT_MASK, "score": DISTANCE_SCORE}
+
+# These are timed at the shapes of PAGED, so the difference is what the variant costs.
+CAPPED = PAGED | {"name": "llama3-softcap", "softcap": 50}
+MASKED = PAGED | {"name": "llama3-mask", "causal": False, "mask": CAUSAL_MASK}
+INVARIANT = PAGED | {"name": "llama3-invariant", "batch_invariant": True}
+
 # Between them these two launch every kernel of a spec.
 MIXED = prefill(150) + prefill(5, after=200) + decode(333)
 DECODES = decode(1500) + decode(37)
 
 ATTENTION = Operator(
     torch_module="gpu_check.with_torch.attention",
-    small=[Case(spec, batch) for spec in (PAGED, PACKED, NARROW, WIDE) for batch in (MIXED, DECODES)],
+    small=[
+        *(Case(spec, batch) for spec in (PAGED, PACKED, NARROW, WIDE) for batch in (MIXED, DECODES)),
+        *(Case(spec, batch) for spec in (HOOKS, EXPRESSIONS) for batch in (MIXED, DECODES)),
+        Case(TREE, prefill(64, after=100) + prefill(5, after=700)),
+    ],
     graphs=[
         [
             Case(PAGED, decode(1, batch=3)),
@@ -35,7 +56,20 @@ ATTENTION = Operator(
         Case(PAGED, decode(2048, batch=256)),
         Case(NARROW, decode(4096, batch=32)),
         Case(WIDE, decode(4096, batch=32)),
+        *(Case(spec, prefill(4096)) for spec in (CAPPED, MASKED, INVARIANT)),
+        *(Case(spec, decode(4096, batch=32)) for spec in (CAPPED, MASKED, INVARIANT)),
+        Case(INVARIANT, decode(32_768)),
     ],
+)
+
+PARTS = {"name": "merge", "op": "merge_attention", "num_heads": 32, "head_dim": 128}
+
+# Each sequence is a part, which is empty past its own tokens.
+MERGE = Operator(
+    torch_module="gpu_check.with_torch.merge",
+    small=[Case(PARTS, prefill(3) + prefill(20) + prefill(9, batch=3))],
+    graphs=[],
+    timed=[Case(PARTS, prefill(4096, batch=2)), Case(PARTS, prefill(256, batch=8))],
 )
 
 RECURRENCE = {"name": "kda-alone", "op": "kda", "num_heads": 32, "head_dim": 128, "state_layout": "vk"}
@@ -73,4 +107,4 @@ KDA = Operator(
     ],
 )
 
-OPERATORS = (ATTENTION, KDA)
+OPERATORS = (ATTENTION, MERGE, KDA)

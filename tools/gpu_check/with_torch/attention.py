@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from gpu_check.cases import Case, Room, Spec
+from gpu_check.with_torch import variants
 from gpu_check.with_torch.library import Tensors
 from gpu_check.with_torch.tensors import dtype_of, offsets, random_rows
 
@@ -29,6 +31,21 @@ def slots_of(table_row: torch.Tensor, length: int, page_size: int) -> torch.Tens
     return table_row[positions // page_size].long() * page_size + positions % page_size
 
 
+def csr_tables(table: torch.Tensor, seq_lens: torch.Tensor, page_size: int) -> Tensors:
+    used = table >= 0
+    return {
+        "kv_indptr": offsets(used.sum(1).tolist()),
+        "kv_indices": table.flatten()[(~used).flatten().argsort(stable=True)],
+        "kv_last_page_len": (seq_lens - 1) % page_size + 1,
+    }
+
+
+def pages_by_sequence(tensors: Tensors) -> list[torch.Tensor]:
+    if "block_table" in tensors:
+        return list(tensors["block_table"])
+    return [tensors["kv_indices"][first:] for first in tensors["kv_indptr"][:-1].tolist()]
+
+
 def paged_keys(case: Case, room: Room) -> Tensors:
     """Pages are shuffled. Unused slots hold NaN, and unused table entries -1."""
     page_size, heads = case.spec["page_size"], case.spec["num_kv_heads"]
@@ -45,7 +62,10 @@ def paged_keys(case: Case, room: Room) -> Tensors:
         pages.flatten(0, 1)[slots] = rows
         return pages
 
-    return {"k_cache": cache(), "v_cache": cache(), "block_table": table, "seq_lens": seq_lens}
+    tables = {"block_table": table, "seq_lens": seq_lens}
+    if case.spec.get("page_table") == "csr":
+        tables = csr_tables(table, seq_lens, page_size)
+    return {"k_cache": cache(), "v_cache": cache(), **tables}
 
 
 def packed_keys(case: Case, room: Room) -> Tensors:
@@ -59,7 +79,8 @@ def random_tensors(case: Case, room: Room) -> Tensors:
     q = random_heads(case.spec, case.spec["num_heads"], sum(lengths), room.tokens)
     keys = paged_keys(case, room) if "page_size" in case.spec else packed_keys(case, room)
     lse = torch.full(q.shape[:2], math.nan, dtype=torch.float32)
-    return {"q": q, "cu_seqlens_q": offsets(lengths), **keys, "out": torch.full_like(q, math.nan), "lse": lse}
+    inputs = {"q": q, "cu_seqlens_q": offsets(lengths)} | keys | variants.random_tensors(case.spec, room)
+    return inputs | {"out": torch.full_like(q, math.nan), "lse": lse}
 
 
 def by_sequence(case: Case, tensors: Tensors, name: str) -> list[torch.Tensor]:
@@ -68,33 +89,44 @@ def by_sequence(case: Case, tensors: Tensors, name: str) -> list[torch.Tensor]:
     if name in tensors:
         return list(tensors[name][: sum(lengths)].split(lengths))
     slots = tensors[f"{name}_cache"].flatten(0, 1)
-    table_rows = zip(tensors["block_table"], lengths, strict=True)
+    table_rows = zip(pages_by_sequence(tensors), lengths, strict=True)
     return [slots[slots_of(row, length, case.spec["page_size"])] for row, length in table_rows]
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """One causal sequence, whose queries are its last tokens."""
-    grouped = q.double().unflatten(1, (k.shape[1], q.shape[1] // k.shape[1]))
-    scores = torch.einsum("qhgd,khd->qhgk", grouped, k.double()) / math.sqrt(q.shape[2])
-    hidden = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
-    scores = scores.masked_fill(hidden[:, None, None, :], -math.inf)
-    out = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v.double())
-    return out.flatten(1, 2), scores.logsumexp(-1).flatten(1, 2)
+def unfused(case: Case, tensors: Tensors, dtype: torch.dtype) -> Callable[[], Tensors]:
+    """Attention from PyTorch's elementary operations, on keys and values gathered beforehand."""
+    sequences = list(zip(*(by_sequence(case, tensors, name) for name in "qkv"), strict=True))
+
+    def attend(first_row: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Tensors:
+        grouped = (k.shape[1], q.shape[1] // k.shape[1])
+        scores = torch.einsum("qhgd,khd->qhgk", q.unflatten(1, grouped), k).flatten(1, 2) / math.sqrt(q.shape[2])
+        logits = variants.logits(case.spec, tensors, scores, first_row)
+        lse = logits.logsumexp(-1)
+        if case.spec.get("sinks"):
+            lse = lse.logaddexp(tensors["sinks"].to(dtype))
+        weights = (logits - lse[..., None]).exp().unflatten(1, grouped)
+        return {"out": torch.einsum("qhgk,khd->qhgd", weights, v).flatten(1, 2), "lse": lse}
+
+    def call() -> Tensors:
+        starts = accumulate((q for q, _ in case.batch[:-1]), initial=0)
+        results = [attend(row, *(x.to(dtype) for x in qkv)) for row, qkv in zip(starts, sequences, strict=True)]
+        return {name: torch.cat([result[name] for result in results]) for name in ("out", "lse")}
+
+    return call
 
 
 def reference(case: Case, tensors: Tensors) -> Tensors:
-    sequences = zip(*(by_sequence(case, tensors, name) for name in "qkv"), strict=True)
-    results = [attend(q, k, v) for q, k, v in sequences if len(q)]
     expected = {}
-    for name, parts in zip(("out", "lse"), zip(*results, strict=True), strict=True):
-        rows = torch.cat(parts)
+    for name, rows in unfused(case, tensors, torch.float64)().items():
         expected[name] = torch.full_like(tensors[name], math.nan, dtype=torch.float64)
         expected[name][: len(rows)] = rows
     return expected
 
 
 def rivals(case: Case, tensors: Tensors) -> dict[str, Callable[[], Tensors]]:
-    """For equal sequences that are whole prefills or decodes. Rivals get dense K and V, gathered beforehand."""
+    """For equal causal sequences that are whole prefills or decodes. Rivals get dense K and V, gathered beforehand."""
+    if "softcap" in case.spec:
+        return {"unfused": unfused(case, tensors, torch.float32)}
     q, k, v = (torch.stack(by_sequence(case, tensors, name)).transpose(1, 2) for name in "qkv")
 
     def call(backend: SDPBackend) -> Tensors:
