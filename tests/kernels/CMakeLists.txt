@@ -4,7 +4,8 @@ kernelgen_library(test_rig SOURCES editable_call.cpp placements.cpp rig.cpp USES
 # It reads no file of the source tree, so it can be carried to a machine with a GPU.
 kernelgen_test(kernel
   SOURCES
-    attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp attention_work_test.cpp
-    kda_memory_test.cpp kda_values_test.cpp kv_ops_test.cpp merge_test.cpp
+    attention_invariance_test.cpp attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp
+    attention_variants_test.cpp attention_work_test.cpp kda_memory_test.cpp kda_values_test.cpp kv_ops_test.cpp
+    merge_test.cpp
   USES kernelgen_test_rig
   LABEL kernels)

@@ -32,6 +32,30 @@ inline std::string bidirectional_attention() {
   return attention_spec(R"("dtype": "fp16", "num_heads": 3, "head_dim": 64, "causal": false)");
 }
 
+// These two have their models' head size and group size, but fewer heads.
+inline std::string gemma2_attention() {
+  return attention_spec(
+      R"("num_heads": 2, "num_kv_heads": 1, "head_dim": 256, "page_size": 16, "softcap": 50, "sliding_window": 4096)");
+}
+
+inline std::string gpt_oss_attention() {
+  return attention_spec(
+      R"("num_heads": 8, "num_kv_heads": 1, "head_dim": 64, "page_size": 16, "sinks": true, "sliding_window": 128)");
+}
+
+inline std::string alibi_attention() { return attention_spec(R"("num_heads": 3, "head_dim": 128, "alibi": true)"); }
+
+inline std::string document_attention() {
+  return attention_spec(R"("num_heads": 2, "num_kv_heads": 1, "head_dim": 128, "inputs": {"doc": "int32"},
+                           "mask": "doc[q_pos] == doc[kv_pos]")");
+}
+
+// Its softcap is far smaller than its logits.
+inline std::string csr_tree_attention() {
+  return attention_spec(R"("num_heads": 8, "num_kv_heads": 2, "head_dim": 64, "page_size": 16, "page_table": "csr",
+                           "kv_dtype": "fp8_e4m3", "tree_mask": true, "sinks": true, "softcap": 0.25)");
+}
+
 // With four query heads to a KV head, these take the planner's four routes.
 inline constexpr std::string_view kDecodeBatch = "kv=700+kv=1+kv=65";
 inline constexpr std::string_view kExtendBatch = "q=9,kv=700+q=3,kv=40";

@@ -112,8 +112,9 @@ TEST(AttentionBits, DoNotDependOnWhatTheWorkspaceHeld) {
 }
 
 // The simulator faults on any access outside the call's tensors.
-void run_with_garbage(const Rig& rig, std::string_view spoilt, bool may_race) {
-  const TensorSet valid = rig.random_inputs("kv=70+q=40,kv=48+q=0,kv=5+q=6,kv=33,pad=2");
+void run_with_garbage(const Rig& rig, std::string_view spoilt, bool may_race,
+                      std::string_view workload = "kv=70+q=40,kv=48+q=0,kv=5+q=6,kv=33,pad=2") {
+  const TensorSet valid = rig.random_inputs(workload);
   Random random(quick_hash(spoilt));
   for (int round = 0; round < 45; ++round) {
     TensorSet inputs = valid;
@@ -134,6 +135,15 @@ TEST(AttentionGarbage, InLengthsAndPagesNeverStrays) {
   run_with_garbage(paged, "seq_lens", false);
   run_with_garbage(paged, "block_table", false);
   run_with_garbage(Rig(packed_attention()), "cu_seqlens_k", false);
+}
+
+TEST(AttentionGarbage, InCsrTablesAndTreesNeverStrays) {
+  const Rig rig(csr_tree_attention());
+  for (const char* name : {"kv_indptr", "kv_indices", "kv_last_page_len", "tree_mask"}) {
+    run_with_garbage(rig, name, false);
+  }
+  // Wrong offsets give a sequence more tokens than a tree has bits.
+  run_with_garbage(rig, "cu_seqlens_q", true, "q=60,kv=70+q=30,kv=100+kv=5,pad=2");
 }
 
 // Sequences whose rows overlap write the same outputs.

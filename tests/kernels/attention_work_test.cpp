@@ -1,5 +1,7 @@
 // What attention's kernels cost: registers from the cubins, and work as the simulator counts it.
 
+#include <cstdlib>
+
 #include "tests/kernels/attention_specs.h"
 #include "tests/kernels/rig.h"
 #include "tests/support/helpers.h"
@@ -11,20 +13,28 @@ constexpr double kHeads = 8;
 constexpr double kKvHeads = 2;
 constexpr double kHeadDim = 128;
 
+void expect_no_spills(const std::string& spec, std::string_view target) {
+  const Rig rig(spec, {.target = target});
+  for (const KernelReport& report : rig.op().compile(rig.target())) {
+    EXPECT_EQ(report.kernel->resources.spill_bytes, 0) << report.kernel->name << " of " << spec;
+    EXPECT_LE(report.shared_bytes, rig.target().max_shared_bytes) << report.kernel->name;
+  }
+}
+
 class AttentionSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(AttentionSpills, NoneAtTheUsualHeadSizes) {
-  for (const int head_dim : {64, 128, 256}) {
-    const Rig rig(paged_attention(head_dim), {.target = GetParam()});
-    for (const KernelReport& report : rig.op().compile(rig.target())) {
-      EXPECT_EQ(report.kernel->resources.spill_bytes, 0) << report.kernel->name << " at head size " << head_dim;
-      EXPECT_LE(report.shared_bytes, rig.target().max_shared_bytes) << report.kernel->name;
-    }
-  }
+  for (const int head_dim : {64, 128, 256}) expect_no_spills(paged_attention(head_dim), GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, AttentionSpills, testing::Values("sm_80", "sm_86", "sm_90a", "sm_120"),
                          [](const auto& target) { return target.param; });
+
+TEST(AttentionVariantSpills, NoneInTheModelsThatUseThem) {
+  for (const std::string& spec : {gemma2_attention(), gpt_oss_attention(), alibi_attention(), document_attention()}) {
+    expect_no_spills(spec, "sm_90a");
+  }
+}
 
 class AttentionWork : public testing::Test {
  protected:
@@ -85,6 +95,60 @@ TEST_F(AttentionWork, AShortSequenceInAMixedBatchPaysForSixteenRowsAtMost) {
   const std::uint64_t mixed = work_of("q=256+kv=512").mma_flops;
   EXPECT_GT(mixed, alone);
   EXPECT_LE(mixed - alone, flops_of_16_rows);
+}
+
+// The first is that of paged_attention(128), and the second that of bidirectional_attention().
+constexpr std::string_view kGroupedHeads = R"("num_heads": 8, "num_kv_heads": 2, "head_dim": 128, "page_size": 16)";
+constexpr std::string_view kSingleHeads = R"("dtype": "fp16", "num_heads": 3, "head_dim": 64)";
+constexpr std::string_view kWindowMask = "kv_pos <= q_pos && q_pos - kv_pos < 256";
+
+std::string masked_attention(std::string_view heads, std::string_view mask) {
+  return attention_spec(formatted(R"({}, "causal": false, "mask": "{}")", heads, mask));
+}
+
+sim::Counters unchecked_work(const Rig& rig, std::string_view workload) {
+  return rig.run(rig.random_inputs(workload)).counters.value();
+}
+
+TEST_F(AttentionWork, AnExpressionMultipliesLittleMoreThanTheBuiltInRule) {
+  for (const std::string_view heads : {kGroupedHeads, kSingleHeads}) {
+    for (const auto& [rule, mask] :
+         {std::pair{R"("sliding_window": 256)", kWindowMask}, {R"("causal": true)", "kv_pos <= q_pos"}}) {
+      const Rig built_in(attention_spec(formatted("{}, {}", heads, rule)));
+      const Rig written(masked_attention(heads, mask));
+      for (const std::string_view workload : {"q=640", "q=100,kv=1001", "kv=4k", "kv=3001+kv=777+kv=100"}) {
+        EXPECT_LE(written.check(workload).counters.value().mma_flops,
+                  1.10 * unchecked_work(built_in, workload).mma_flops)
+            << mask << " with " << heads << " at " << workload;
+      }
+    }
+  }
+}
+
+TEST_F(AttentionWork, ABlockDiagonalMaskMultipliesLittleMoreThanItsBlocks) {
+  const Rig blocks(masked_attention(kSingleHeads, "q_pos / 256 == kv_pos / 256"));
+  const Rig full(bidirectional_attention());
+  EXPECT_LE(blocks.check("q=2048").counters.value().mma_flops, 0.15 * unchecked_work(full, "q=2048").mma_flops);
+}
+
+TEST_F(AttentionWork, TilesThatAMaskHidesAreNotLoaded) {
+  const Rig written(masked_attention(kGroupedHeads, kWindowMask));
+  const Rig built_in(windowed_attention());
+  for (const std::string_view workload : {"kv=8k", "q=16,kv=8k", "q=512,kv=8k"}) {
+    EXPECT_LE(written.check(workload).counters.value().global_read_bytes,
+              1.10 * unchecked_work(built_in, workload).global_read_bytes)
+        << workload;
+  }
+}
+
+TEST_F(AttentionWork, PackedDocumentsSkipEachOthersTiles) {
+  const Rig rig(document_attention());
+  harness::TensorSet inputs = rig.random_inputs("q=2000");
+  const auto flops_with_documents_of = [&](int length) {
+    for (int token = 0; token < 2000; ++token) inputs.at("doc").set(token, std::div(token, length).quot);
+    return rig.check(inputs).counters.value().mma_flops;
+  };
+  EXPECT_LE(flops_with_documents_of(200), 0.25 * flops_with_documents_of(2000));
 }
 
 }  // namespace
