@@ -141,7 +141,7 @@ TEST(AttentionReference, CountsThePairsOfAMaskAndEstimatesThemInLargeCalls) {
   };
   EXPECT_EQ(work("kv_pos >= q_pos - head", "q=3,kv=9").flops, 3 * (1 + 2) * 4 * 8);
   EXPECT_EQ(work("kv_pos >= q_pos - head", "q=3,kv=9").bytes, 3 * 2 * (16 + 16 + 4) + 4 * 2 * (16 + 16));
-  const double in_chunks = 64 * (1024 * 1025 / 2) * 2 * 4 * 8.0;
+  const double in_chunks = 64 * (1024 * 1025 / 2.0) * 2 * 4 * 8;
   EXPECT_NEAR(work("q_pos / 1024 == kv_pos / 1024", "q=64k").flops / in_chunks, 1, 0.1);
 }
 

@@ -62,7 +62,7 @@ def paged_keys(case: Case, room: Room) -> Tensors:
         pages.flatten(0, 1)[slots] = rows
         return pages
 
-    tables = {"block_table": table, "seq_lens": seq_lens}
+    tables: Tensors = {"block_table": table, "seq_lens": seq_lens}
     if case.spec.get("page_table") == "csr":
         tables = csr_tables(table, seq_lens, page_size)
     return {"k_cache": cache(), "v_cache": cache(), **tables}
@@ -79,7 +79,7 @@ def random_tensors(case: Case, room: Room) -> Tensors:
     q = random_heads(case.spec, case.spec["num_heads"], sum(lengths), room.tokens)
     keys = paged_keys(case, room) if "page_size" in case.spec else packed_keys(case, room)
     lse = torch.full(q.shape[:2], math.nan, dtype=torch.float32)
-    inputs = {"q": q, "cu_seqlens_q": offsets(lengths)} | keys | variants.random_tensors(case.spec, room)
+    inputs = {"q": q, "cu_seqlens_q": offsets(lengths), **keys, **variants.random_tensors(case.spec, room)}
     return inputs | {"out": torch.full_like(q, math.nan), "lse": lse}
 
 
