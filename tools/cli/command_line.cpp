@@ -206,7 +206,7 @@ class Parser {
              app->add_option("--device", common.device, "auto (default), cuda, cuda:N or sim")->type_name("DEVICE"),
              add_path(*app, "--cache-dir", common.cache_dir, "DIR",
                       "The cache (default: $KERNELGEN_CACHE_DIR, else ~/.cache/kernelgen)"),
-             app->add_flag("--no-compile", common.no_compile, "Fail if a kernel is not in the cache"),
+             app->add_flag("--no-compile", common.no_compile, "Use only the kernels that are in the cache"),
              add_integer(*app, "--sm-count", common.sm_count, "SMs to simulate (default: the target's usual card)", 1,
                          4096),
              app->add_flag("--json", invocation_.json, "Print one JSON object instead of tables"),
