@@ -65,8 +65,8 @@ AttentionTiling best_layout(std::span<const WarpLayout> layouts, const Attention
     const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,     key_warps,
                         warp_keys,     value_warps,     1,         spec.is_fp8(), spec.mask.has_value()};
     if (!is_feasible(tiling, spec, target)) continue;
-    // The blocks of most masks are powers of two, which tiles of 96 keys would overhang by much.
-    if (spec.mask && warp_keys == 96) continue;
+    // Tiles of 96 keys would overhang a short window, or the blocks of most masks, by much.
+    if (warp_keys == 96 && (spec.mask || spec.sliding_window.value_or(1024) < 1024)) continue;
     const int blocks = resident_blocks(tiling, target);
     if (blocks * tiling.warps() <= best_warps) continue;
     // Tiles of 16 keys spend too much of their time at barriers to be worth more warps.
