@@ -103,12 +103,33 @@ Value evaluate(const Node& node, Type operand_type, const Tile& tile, const std:
   // clang-format on
 }
 
+// Sums, comparisons and logic on integers are too cheap to count.
+int cost_on_ranges(const Node& node) {
+  if (node.operation == kInput) return 4;
+  if (node.type == Type::kFloat) return operand_count(node.operation) != 0 ? 1 : 0;
+  return node.operation == kMultiply || node.operation == kDivide || node.operation == kRemainder ? 1 : 0;
+}
+
 }  // namespace
+
+std::vector<bool> unjudged_nodes(const Expression& simplified_mask) {
+  constexpr int kBudget = 64;
+  std::vector<bool> unjudged;
+  int spent = 0;
+  for (const Node& node : simplified_mask.nodes) {
+    const int cost = cost_on_ranges(node);
+    spent += cost;
+    unjudged.push_back(cost != 0 && spent > kBudget);
+  }
+  return unjudged;
+}
 
 Verdict judge(const Expression& simplified_mask, const Tile& tile) {
   const std::vector<Node>& nodes = simplified_mask.nodes;
-  std::vector<Value> values(nodes.size());
+  const std::vector<bool> unjudged = unjudged_nodes(simplified_mask);
+  std::vector<Value> values(nodes.size(), {{}, kg::expression::any_int(), kg::expression::any_float()});
   for (std::size_t position = 0; position < nodes.size(); ++position) {
+    if (unjudged[position]) continue;
     values[position] = evaluate(nodes[position], nodes[nodes[position].operands[0]].type, tile, values);
   }
   const Truth visible = values.back().truth;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "specs/expression/expression.h"
 #include "templates/primitives/integers.cuh"
@@ -20,6 +21,10 @@ struct Tile {
   int seq;
   std::span<const std::span<const std::uint32_t>> inputs;  // the bits of each input's elements
 };
+
+// On ranges, hundreds of reads, products or float operations would take minutes to compile. Those past a budget are
+// marked here, and are taken to give anything.
+std::vector<bool> unjudged_nodes(const Expression& simplified_mask);
 
 // What the kernels conclude from `simplified(mask)`, by the same interval arithmetic.
 Verdict judge(const Expression& simplified_mask, const Tile& tile);

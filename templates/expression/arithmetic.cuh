@@ -19,8 +19,11 @@ inline int negate(int a) { return subtract(0, a); }
 inline int absolute(int a) { return a < 0 ? negate(a) : a; }
 inline int minimum(int a, int b) { return smaller(a, b); }
 inline int maximum(int a, int b) { return larger(a, b); }
-inline int modulo(int a, int b) { return b == 0 || b == -1 ? 0 : a % b; }
-inline int divide(int a, int b) { return b == 0 || b == -1 ? multiply(a, b) : a / b; }
+
+// Dividing by 1 in place of 0 or -1 needs no branch, and hundreds of branches are slow to compile.
+inline bool is_unsafe_divisor(int b) { return b == 0 || b == -1; }
+inline int modulo(int a, int b) { return a % (is_unsafe_divisor(b) ? 1 : b); }
+inline int divide(int a, int b) { return multiply(a / (is_unsafe_divisor(b) ? 1 : b), is_unsafe_divisor(b) ? b : 1); }
 
 // Each result is rounded on its own. A fused multiply-add would make it depend on the code around it.
 #ifdef __CUDACC_RTC__

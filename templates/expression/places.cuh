@@ -15,7 +15,14 @@ struct Point {
   static T constant(T value) {
     return value;
   }
+  template <class Compute>
+  static auto unjudged(Compute compute) {
+    return compute();
+  }
 };
+
+inline IntRange anything(IntRange) { return any_int(); }
+inline FloatRange anything(FloatRange) { return any_float(); }
 
 template <class Input>
 struct Box {
@@ -25,6 +32,10 @@ struct Box {
   static Truth constant(bool value) { return exactly(value); }
   static IntRange constant(int value) { return exactly(value); }
   static FloatRange constant(float value) { return if_finite(exactly(value)); }
+  template <class Compute>
+  static auto unjudged(Compute compute) {
+    return anything(decltype(compute()){});
+  }
 };
 
 // Enough for the positions of any warp's tile, so that a mask such as doc[q_pos] == doc[kv_pos] skips tiles too.
@@ -35,13 +46,7 @@ Range<T> read(const Input& input, IntRange indices) {
   // One index past either end stands for all that read 0.
   const int first = clamped(indices.low, -1, static_cast<int>(input.size));
   const int last = clamped(indices.high, -1, static_cast<int>(input.size));
-  if (last - first >= kMostScannedElements) {
-    if constexpr (requires(T value) { value % 2; }) {
-      return any_int();
-    } else {
-      return any_float();
-    }
-  }
+  if (last - kMostScannedElements >= first) return anything(Range<T>{});
   Range<T> values = Box<Input>::constant(read<T>(input, first));
 #ifdef __CUDACC_RTC__
 #pragma unroll 4

@@ -121,6 +121,24 @@ TEST(TileTest, IsExactForTheUsualMasks) {
   }
 }
 
+// Far more reads and divisions than are judged, between two conditions that decide some tiles without them.
+std::string costly_mask() {
+  std::string sum = "0";
+  for (int term = 1; term <= 12; ++term) sum += formatted(" + n[kv_pos + {0}] % (q_pos + {0}) + x[q_pos / {0}]", term);
+  return formatted("kv_pos <= q_pos && ({} > 0 || head == 1)", sum);
+}
+
+TEST(TileTest, StillJudgesTheCheapPartsOfACostlyMask) {
+  const RandomExpressions random(3, /*library_functions=*/false);
+  const Expression mask = simplified(mask_of(costly_mask()));
+  const auto verdict = [&](kg::Span q_positions, int head) {
+    return judge(mask, {q_positions, {20, 21}, {head, head + 1}, 96, 96, 0, random.input_words()});
+  };
+  EXPECT_EQ(verdict({10, 11}, 0), Verdict::kHidden);
+  EXPECT_EQ(verdict({30, 31}, 0), Verdict::kMixed);
+  EXPECT_EQ(verdict({30, 31}, 1), Verdict::kVisible);
+}
+
 // Compiles many expressions into one kernel, whose threads each take one of kPlaces tiles.
 class GeneratedCode : public testing::TestWithParam<const char*> {
  protected:
@@ -185,8 +203,8 @@ class GeneratedCode : public testing::TestWithParam<const char*> {
 };
 
 TEST_P(GeneratedCode, MasksEqualTheEvaluatorAndTheirTileTestsTheHosts) {
-  std::vector<std::string> texts;
-  std::vector<Expression> masks;
+  std::vector<std::string> texts = {costly_mask()};
+  std::vector<Expression> masks = {mask_of(texts.front())};
   while (masks.size() < 60) masks.push_back(mask_of(texts.emplace_back(random.condition(masks.size() % 3))));
   const auto holds = run(masks, "@(point)");
   const auto verdicts = run(masks, "word(@(box))");
