@@ -2,11 +2,13 @@
 
 #include "codegen/attention/kernels.h"
 #include "codegen/attention/plan.h"
+#include "codegen/dsa/index.h"
 #include "codegen/kda/kernels.h"
 #include "codegen/kda/plan.h"
 #include "codegen/kernel_set.h"
 #include "codegen/kv/kv_ops.h"
 #include "codegen/merge/merge.h"
+#include "codegen/mla/mla.h"
 #include "codegen/planner.h"
 #include "specs/shape_check.h"
 

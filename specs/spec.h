@@ -6,14 +6,17 @@
 #include <variant>
 
 #include "specs/attention.h"
+#include "specs/dsa.h"
 #include "specs/kda.h"
 #include "specs/kv_ops.h"
 #include "specs/merge.h"
+#include "specs/mla.h"
 
 namespace kernelgen {
 
 // Each alternative has the members kOp, read, signature and check_metadata.
-using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec, MergeSpec>;
+using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec, MergeSpec,
+                                  MlaSpec, MlaAppendSpec, DsaAppendSpec, DsaGatherSpec, DsaIndexSpec, DsaSlotsSpec>;
 
 struct Spec {
   OperatorSpec op;

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "codegen/kernel_set.h"
+#include "codegen/launch_block.h"
+#include "specs/dsa.h"
+
+namespace kernelgen {
+
+std::vector<GeneratedKernel> kernels_for(const DsaIndexSpec& spec, const Target& target);
+
+LaunchBlock plan_for(const DsaIndexSpec& spec, const Machine& machine, const CallView& call);
+
+std::uint64_t workspace_bound_for(const DsaIndexSpec& spec, const Machine& machine, const CallLimits& limits);
+
+}  // namespace kernelgen

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "specs/metadata.h"
+#include "specs/signature.h"
+
+namespace kernelgen {
+
+class SpecFields;
+
+// How MLA's cache holds a token: one key of kv_lora_rank + rope_dim values, whose first kv_lora_rank are the value.
+struct LatentFormat {
+  // In `fp8_block`, this many codes share a scale.
+  static constexpr int kBlockValues = 128;
+
+  DType dtype;  // of activations
+  bool fp8_block;
+  int page_size;
+  int kv_lora_rank;
+  int rope_dim;
+
+  static LatentFormat read(SpecFields& fields);
+
+  int width() const { return kv_lora_rank + rope_dim; }
+  // In `fp8_block`: the codes, their fp32 scales, then the rest as bf16.
+  int token_bytes() const {
+    return fp8_block ? kv_lora_rank + kv_lora_rank / kBlockValues * 4 + 2 * rope_dim : 2 * width();
+  }
+  // Of a token in the cache, in bytes: the most, up to 16, that a dense cache allows.
+  int token_alignment() const { return token_bytes() % 16 == 0 ? 16 : token_bytes() % 8 == 0 ? 8 : 4; }
+};
+
+// Multi-head latent attention with absorbed weights: causal, or over the positions that `indices` lists.
+struct MlaSpec : LatentFormat {
+  static constexpr std::string_view kOp = "mla";
+
+  int num_heads;
+  float scale;
+  std::optional<int> topk;
+
+  static MlaSpec read(SpecFields& fields);
+  Signature signature() const;
+  void check_metadata(const HostMetadata& metadata) const;
+};
+
+// Writes new tokens into MLA's cache, quantising them on the way.
+struct MlaAppendSpec : LatentFormat {
+  static constexpr std::string_view kOp = "mla_append";
+
+  static MlaAppendSpec read(SpecFields& fields);
+  Signature signature() const;
+  void check_metadata(const HostMetadata& metadata) const;
+};
+
+}  // namespace kernelgen
