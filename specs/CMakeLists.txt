@@ -1,7 +1,7 @@
 kernelgen_library(specs
   SOURCES
-    attention.cpp cache_format.cpp call_shape.cpp json_text.cpp kda.cpp kv_ops.cpp
-    merge.cpp metadata.cpp shape_check.cpp signature.cpp spec.cpp spec_fields.cpp
+    attention.cpp cache_format.cpp call_shape.cpp dsa.cpp json_text.cpp kda.cpp kv_ops.cpp
+    merge.cpp metadata.cpp mla.cpp paging.cpp shape_check.cpp signature.cpp spec.cpp spec_fields.cpp
     suggestion.cpp attention_metadata.cpp
     expression/canonical_text.cpp expression/hints.cpp expression/lexer.cpp expression/number.cpp
     expression/parser.cpp expression/scope.cpp expression/source.cpp expression/syntax.cpp

@@ -8,6 +8,7 @@
 #include "specs/expression/lexer.h"
 #include "specs/expression/parser.h"
 #include "specs/expression/scope.h"
+#include "specs/paging.h"
 #include "specs/spec_fields.h"
 #include "support/error.h"
 
@@ -113,8 +114,8 @@ void add_page_table(const AttentionSpec& spec, Signature& tensors) {
     tensors.push_back({"kv_indices", kMetadata, DType::kInt32, {Extent::free("pages_used")}});
     tensors.push_back({"kv_last_page_len", kMetadata, DType::kInt32, {Extent::free("B")}});
   } else {
-    tensors.push_back({"block_table", kMetadata, DType::kInt32, {Extent::free("B"), Extent::free("max_pages")}});
-    tensors.push_back({"seq_lens", kMetadata, DType::kInt32, {Extent::free("B")}});
+    tensors.push_back(block_table());
+    tensors.push_back(sequence_lengths());
   }
 }
 
@@ -155,7 +156,7 @@ Signature AttentionSpec::signature() const {
   const Extent value_size = Extent::fixed("v_head_dim", v_head_dim);
 
   Signature tensors = {{"q", kInput, dtype, {tokens, heads, key_size}, kVectorAlignment},
-                       {"cu_seqlens_q", kMetadata, DType::kInt32, {offsets}}};
+                       query_offsets()};
   if (page_size) {
     add_caches(tensors, kInput);
     add_page_table(*this, tensors);

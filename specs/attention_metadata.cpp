@@ -1,6 +1,5 @@
-#include <algorithm>
-
 #include "specs/attention.h"
+#include "specs/paging.h"
 #include "specs/shape_check.h"
 #include "support/error.h"
 
@@ -9,40 +8,6 @@ namespace {
 
 std::int64_t span_of(const IndexTensor& offsets, std::int64_t sequence) {
   return offsets.at(sequence + 1) - offsets.at(sequence);
-}
-
-// Checks the page numbers that a sequence's queries can reach; the others may be anything.
-template <class PageAt, class PlaceOf>
-void check_pages(const AttentionSpec& spec, const HostMetadata& metadata, std::int64_t sequence, std::int64_t length,
-                 PageAt page_at, PlaceOf place_of) {
-  const std::int64_t queries = span_of(metadata["cu_seqlens_q"], sequence);
-  if (queries == 0) return;
-  const std::int64_t pages = metadata.call()["k_cache"].sizes[0];
-  const std::int64_t first_key =
-      spec.sliding_window ? std::max<std::int64_t>(length - queries - *spec.sliding_window + 1, 0) : 0;
-  for (std::int64_t entry = first_key / *spec.page_size; entry * *spec.page_size < length; ++entry) {
-    if (const std::int64_t page = page_at(entry); page < 0 || page >= pages) {
-      refuse("{} is {}, but k_cache has {} pages and the sequence's {} tokens need this entry", place_of(entry), page,
-             pages, length);
-    }
-  }
-}
-
-void check_dense_table(const AttentionSpec& spec, const HostMetadata& metadata) {
-  const IndexTensor lengths = metadata["seq_lens"];
-  const IndexTensor table = metadata["block_table"];
-  const std::int64_t capacity = table.size(1) * *spec.page_size;
-  for (std::int64_t sequence = 0; sequence < lengths.size(); ++sequence) {
-    const std::int64_t length = lengths.at(sequence);
-    if (length < 0) refuse("seq_lens[{}] is {}, but a length cannot be negative", sequence, length);
-    if (length > capacity) {
-      refuse("seq_lens[{}] is {}, but a row of block_table holds {} tokens ({} pages of {})", sequence, length,
-             capacity, table.size(1), *spec.page_size);
-    }
-    check_pages(
-        spec, metadata, sequence, length, [&](std::int64_t entry) { return table.at(sequence, entry); },
-        [&](std::int64_t entry) { return formatted("block_table[{}, {}]", sequence, entry); });
-  }
 }
 
 std::int64_t checked_csr_length(const HostMetadata& metadata, std::int64_t sequence, std::int64_t page_size) {
@@ -60,14 +25,14 @@ std::int64_t checked_csr_length(const HostMetadata& metadata, std::int64_t seque
   return length;
 }
 
-void check_csr_table(const AttentionSpec& spec, const HostMetadata& metadata) {
+void check_csr_table(const PagedCacheCheck& cache, const HostMetadata& metadata, int page_size) {
   metadata.check_offsets("kv_indptr", "kv_indices");
   const IndexTensor offsets = metadata["kv_indptr"];
   const IndexTensor pages = metadata["kv_indices"];
   for (std::int64_t sequence = 0; sequence + 1 < offsets.size(); ++sequence) {
     const std::int64_t first = offsets.at(sequence);
-    check_pages(
-        spec, metadata, sequence, checked_csr_length(metadata, sequence, *spec.page_size),
+    cache.check_pages(
+        sequence, checked_csr_length(metadata, sequence, page_size),
         [&](std::int64_t entry) { return pages.at(first + entry); },
         [&](std::int64_t entry) { return formatted("kv_indices[{}]", first + entry); });
   }
@@ -88,10 +53,13 @@ void AttentionSpec::check_metadata(const HostMetadata& metadata) const {
   if (tree_mask) check_tree_sizes(metadata["cu_seqlens_q"]);
   if (!page_size) {
     metadata.check_offsets("cu_seqlens_k", "k");
-  } else if (csr_table) {
-    check_csr_table(*this, metadata);
+    return;
+  }
+  const PagedCacheCheck cache(metadata, "k_cache", *page_size, sliding_window);
+  if (csr_table) {
+    check_csr_table(cache, metadata, *page_size);
   } else {
-    check_dense_table(*this, metadata);
+    cache.check_dense_table();
   }
 }
 

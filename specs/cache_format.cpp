@@ -1,12 +1,12 @@
 #include "specs/cache_format.h"
 
+#include "specs/paging.h"
 #include "specs/spec_fields.h"
 
 namespace kernelgen {
 namespace {
 
 constexpr IntegerRange kHeadSizes{8, 512, 8};
-constexpr IntegerRange kPageSizes{1, 1 << 30};
 
 }  // namespace
 

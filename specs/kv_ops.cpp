@@ -1,54 +1,15 @@
 #include "specs/kv_ops.h"
 
-#include <unordered_map>
-
+#include "specs/paging.h"
 #include "specs/spec_fields.h"
 #include "support/error.h"
 
 namespace kernelgen {
 namespace {
 
-TensorSignature token_indices(std::string_view name) {
-  return {.name = name,
-          .role = TensorRole::kMetadata,
-          .dtype = DType::kInt32,
-          .extents = {Extent::free("T")},
-          .may_be_int64 = true};
+PagedCacheCheck cache_check(const HostMetadata& metadata) {
+  return {metadata, "k_cache", static_cast<int>(metadata.call()["k_cache"].sizes[1])};
 }
-
-void check_slot_range(const HostMetadata& metadata) {
-  const IndexTensor slots = metadata["slot_mapping"];
-  const auto& sizes = metadata.call()["k_cache"].sizes;
-  for (std::int64_t token = 0; token < slots.size(); ++token) {
-    if (slots.at(token) >= sizes[0] * sizes[1]) {
-      refuse("slot_mapping[{}] is {}, but k_cache has {} slots ({} pages of {})", token, slots.at(token),
-             sizes[0] * sizes[1], sizes[0], sizes[1]);
-    }
-  }
-}
-
-// Two writes to one place would race.
-class WrittenOnce {
- public:
-  explicit WrittenOnce(const IndexTensor& targets) : targets_(targets) {}
-
-  void add(std::int64_t entry) {
-    const std::int64_t first = writers_.try_emplace(targets_.at(entry), entry).first->second;
-    if (first != entry) {
-      refuse("{0}[{1}] is {2}, but so is {0}[{3}], and each can be written only once", targets_.name(), entry,
-             targets_.at(entry), first);
-    }
-  }
-
-  std::optional<std::int64_t> writer_of(std::int64_t target) const {
-    const auto found = writers_.find(target);
-    return found == writers_.end() ? std::nullopt : std::optional(found->second);
-  }
-
- private:
-  const IndexTensor& targets_;
-  std::unordered_map<std::int64_t, std::int64_t> writers_;
-};
 
 }  // namespace
 
@@ -88,12 +49,7 @@ Signature KvAppendSpec::signature() const {
 }
 
 void KvAppendSpec::check_metadata(const HostMetadata& metadata) const {
-  check_slot_range(metadata);
-  const IndexTensor slots = metadata["slot_mapping"];
-  WrittenOnce written(slots);
-  for (std::int64_t token = 0; token < slots.size(); ++token) {
-    if (slots.at(token) >= 0) written.add(token);
-  }
+  cache_check(metadata).check_written_slots();
   if (!rope) return;
   const IndexTensor positions = metadata["positions"];
   const std::int64_t rows = metadata.call()["cos_sin"].sizes[0];
@@ -117,7 +73,7 @@ Signature KvGatherSpec::signature() const {
   return tensors;
 }
 
-void KvGatherSpec::check_metadata(const HostMetadata& metadata) { check_slot_range(metadata); }
+void KvGatherSpec::check_metadata(const HostMetadata& metadata) { cache_check(metadata).check_read_slots(); }
 
 KvCopyPagesSpec KvCopyPagesSpec::read(SpecFields& fields) {
   fields.allow_only({"page_bytes"});

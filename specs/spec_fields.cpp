@@ -33,6 +33,9 @@ constexpr std::array kForeignFields = {
     NamePair{"logits_soft_cap", "softcap"},
     NamePair{"alibi_slopes", "alibi"},
     NamePair{"mask_mod", "mask"},
+    NamePair{"qk_rope_head_dim", "rope_dim"},
+    NamePair{"index_n_heads", "num_heads"},
+    NamePair{"index_topk", "topk"},
     NamePair{"torch_dtype", "dtype"},
 };
 

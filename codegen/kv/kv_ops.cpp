@@ -1,9 +1,7 @@
 #include "codegen/kv/kv_ops.h"
 
-#include "codegen/argument_builder.h"
 #include "codegen/kernel_stub.h"
-#include "specs/shape_check.h"
-#include "support/error.h"
+#include "codegen/kv/token_argument.h"
 #include "templates/kv/params.cuh"
 
 namespace kernelgen {
@@ -32,9 +30,9 @@ KernelStub token_constants(const CacheFormat& format, const TokenTiling& tiling)
   return stub;
 }
 
-class KvArgument : public ArgumentBuilder<kg::kv::Params> {
+class KvArgument : public TokenArgument<kg::kv::Params> {
  public:
-  using ArgumentBuilder::ArgumentBuilder;
+  using TokenArgument::TokenArgument;
 
   void bind_cache(const CacheFormat& format) {
     bind_heads(params().k, "k");
@@ -53,21 +51,6 @@ class KvArgument : public ArgumentBuilder<kg::kv::Params> {
     bind_heads(params().q_out, "q_out");
     bind_indices(params().positions, "positions");
     params().position_count = static_cast<int>(bind_matrix(params().cos_sin, "cos_sin", 0).sizes[0]);
-  }
-
-  // One launch, with some blocks for each entry of the named tensor.
-  LaunchBlock launch(const CallView& call, std::string_view entries, int blocks_each) const {
-    const std::int64_t count = call[entries].sizes[0];
-    if (count > kMaxCount / blocks_each) {
-      refuse("{}: has {} entries, but one call of this spec takes {} at most", entries, count, kMaxCount / blocks_each);
-    }
-    if (count == 0) return {};
-    return {{{0, static_cast<std::uint32_t>(count * blocks_each), packed()}}};
-  }
-
- private:
-  void bind_indices(kg::kv::Indices& indices, std::string_view name) {
-    indices.element_bytes = bytes_of(bind(indices.address, name).dtype);
   }
 };
 
@@ -98,13 +81,13 @@ LaunchBlock plan_for(const KvAppendSpec& spec, const Machine& /*machine*/, const
   KvArgument argument(call);
   argument.bind_cache(spec);
   if (spec.rope) argument.bind_rope();
-  return argument.launch(call, "slot_mapping", append_tiling(spec).blocks());
+  return argument.launch(call, "slot_mapping", {.blocks = append_tiling(spec).blocks()});
 }
 
 LaunchBlock plan_for(const KvGatherSpec& spec, const Machine& /*machine*/, const CallView& call) {
   KvArgument argument(call);
   argument.bind_cache(spec);
-  return argument.launch(call, "slot_mapping", tiling_of(spec).blocks());
+  return argument.launch(call, "slot_mapping", {.blocks = tiling_of(spec).blocks()});
 }
 
 LaunchBlock plan_for(const KvCopyPagesSpec& spec, const Machine& /*machine*/, const CallView& call) {
@@ -112,7 +95,7 @@ LaunchBlock plan_for(const KvCopyPagesSpec& spec, const Machine& /*machine*/, co
   argument.params().page_count = static_cast<int>(argument.bind_pages(argument.params().k_cache, "pages").sizes[0]);
   argument.bind(argument.params().sources, "src");
   argument.bind(argument.params().targets, "dst");
-  return argument.launch(call, "src", kg::ceil_div(spec.page_bytes, kg::kv::kCopyBlockBytes));
+  return argument.launch(call, "src", {.blocks = kg::ceil_div(spec.page_bytes, kg::kv::kCopyBlockBytes)});
 }
 
 }  // namespace kernelgen

@@ -1,15 +1,11 @@
-// One token's place in the cache, and a thread's pieces of it. No slot, however wrong, leads outside the cache.
+// One token's place in the cache, and a thread's pieces of it.
 #pragma once
 
-#include "kv/params.cuh"
+#include "kv/slot.cuh"
 #include "primitives/elements.cuh"
 #include "primitives/fp8.cuh"
 
 namespace kg::kv {
-
-inline i64 read_entry(const Indices& indices, int token) {
-  return indices.element_bytes == 8 ? read_constant<i64>(indices.address, token) : read_index(indices.address, token);
-}
 
 enum class Role : char { kQuery, kKey, kValue, kNone };
 
@@ -52,28 +48,20 @@ struct Piece {
 template <class Config>
 class Token {
  public:
-  explicit Token(const Params& params) {
-    // A negative slot becomes a huge one.
-    const u64 slot = read_entry(params.slots, index());
-    has_slot_ = slot / Config::kPageSize < params.page_count;
-    page_ = slot / Config::kPageSize;
-    offset_ = slot % Config::kPageSize;
-  }
+  explicit Token(const Params& params) : slot_(Slot::read<Config::kPageSize>(params.slots, index(), params.page_count)) {}
 
   static int index() { return static_cast<int>(blockIdx.x / Config::kTiling.blocks()); }
-  bool has_slot() const { return has_slot_; }
+  bool has_slot() const { return slot_.exists; }
 
   u64 cached(const Params& params, const Piece<Config>& piece) const {
     const auto address_in = [&](const PagedTensor& cache) {
-      return piece.address_in(cache.first_page, offset_, Config::kFp8 ? 1 : 2) + page_ * cache.page_stride;
+      return piece.address_in(cache.first_page, slot_.offset, Config::kFp8 ? 1 : 2) + slot_.page * cache.page_stride;
     };
     return piece.role == Role::kKey ? address_in(params.k_cache) : address_in(params.v_cache);
   }
 
  private:
-  bool has_slot_;
-  u32 page_;
-  u32 offset_;
+  Slot slot_;
 };
 
 // Calls visit(which of this thread's pieces, its index in the block, the piece).

@@ -1,0 +1,76 @@
+#include "codegen/dsa/cache_ops.h"
+
+#include "codegen/kernel_stub.h"
+#include "codegen/kv/token_argument.h"
+#include "templates/dsa/cache_params.cuh"
+
+namespace kernelgen {
+namespace {
+
+namespace dsa = kg::dsa;
+
+KernelStub cache_constants(const IndexFormat& format) {
+  KernelStub stub;
+  stub.constant("kPageSize", format.page_size);
+  stub.constant("kAlignment", format.page_alignment());
+  return stub;
+}
+
+class CacheArgument : public TokenArgument<dsa::CacheParams> {
+ public:
+  CacheArgument(const CallView& call, std::string_view vectors) : TokenArgument(call) {
+    bind_matrix(params().vectors, vectors, 0);
+    params().page_count = static_cast<int>(bind_matrix(params().cache, "index_cache", 0).sizes[0]);
+    params().token_count = static_cast<int>(bind_indices(params().slots, "slot_mapping").sizes[0]);
+  }
+};
+
+}  // namespace
+
+std::vector<GeneratedKernel> kernels_for(const DsaAppendSpec& spec, const Target& /*target*/) {
+  KernelStub stub = cache_constants(spec);
+  stub.element_type("Element", spec.dtype);
+  stub.constant("kHadamard", spec.hadamard);
+  return {stub.finish({"dsa", "append", "dsa_append", dsa::kAppendThreads, 1, 0,
+                       formatted("{} tokens", dsa::kAppendBlockTokens), "CacheParams"})};
+}
+
+std::vector<GeneratedKernel> kernels_for(const DsaGatherSpec& spec, const Target& /*target*/) {
+  return {cache_constants(spec).finish({"dsa", "gather", "dsa_gather", dsa::kGatherThreads, 1, 0,
+                                        formatted("{} tokens", dsa::kGatherBlockTokens), "CacheParams"})};
+}
+
+std::vector<GeneratedKernel> kernels_for(const DsaSlotsSpec& spec, const Target& /*target*/) {
+  KernelStub stub;
+  stub.constant("kPageSize", spec.page_size);
+  stub.constant("kPageStride", spec.page_stride);
+  return {stub.finish({"dsa", "slots", "dsa_slots", dsa::kSlotsThreads, 1, 0,
+                       formatted("{} indices of a row", dsa::kSlotsBlockColumns), "SlotsParams"})};
+}
+
+LaunchBlock plan_for(const DsaAppendSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
+  return CacheArgument(call, "k").launch(call, "slot_mapping", {.entries = dsa::kAppendBlockTokens});
+}
+
+LaunchBlock plan_for(const DsaGatherSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
+  CacheArgument argument(call, "codes");
+  argument.bind(argument.params().scales, "scales");
+  return argument.launch(call, "slot_mapping", {.entries = dsa::kGatherBlockTokens});
+}
+
+LaunchBlock plan_for(const DsaSlotsSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
+  TokenArgument<dsa::SlotsParams> argument(call);
+  dsa::SlotsParams& params = argument.params();
+  const std::int64_t columns = argument.bind_matrix(params.indices, "indices", 0).sizes[1];
+  const TensorLayout& table = argument.bind_matrix(params.block_table, "block_table", 0);
+  argument.bind_matrix(params.slots, "slots", 0);
+  argument.bind(params.cu_seqlens_q, "cu_seqlens_q");
+  params.sequence_count = static_cast<int>(table.sizes[0]);
+  params.table_columns = static_cast<int>(table.sizes[1]);
+  params.columns = static_cast<int>(columns);
+  params.row_blocks = static_cast<int>(kg::ceil_div<std::int64_t>(columns, dsa::kSlotsBlockColumns));
+  if (params.sequence_count == 0) return {};
+  return argument.launch(call, "indices", {.blocks = params.row_blocks});
+}
+
+}  // namespace kernelgen

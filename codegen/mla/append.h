@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "codegen/kernel_set.h"
+#include "codegen/launch_block.h"
+#include "specs/mla.h"
+
+namespace kernelgen {
+
+std::vector<GeneratedKernel> kernels_for(const MlaAppendSpec& spec, const Target& target);
+
+LaunchBlock plan_for(const MlaAppendSpec& spec, const Machine& machine, const CallView& call);
+
+inline std::uint64_t workspace_bound_for(const MlaAppendSpec& /*spec*/, const Machine& /*machine*/,
+                                         const CallLimits& /*limits*/) {
+  return 0;
+}
+
+}  // namespace kernelgen

@@ -1,0 +1,92 @@
+#include "specs/paging.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace kernelgen {
+
+TensorSignature token_indices(std::string_view name) {
+  return {.name = name,
+          .role = TensorRole::kMetadata,
+          .dtype = DType::kInt32,
+          .extents = {Extent::free("T")},
+          .may_be_int64 = true};
+}
+
+TensorSignature query_offsets() {
+  return {"cu_seqlens_q", TensorRole::kMetadata, DType::kInt32, {Extent::free("B", 1)}};
+}
+
+TensorSignature block_table() {
+  return {"block_table", TensorRole::kMetadata, DType::kInt32, {Extent::free("B"), Extent::free("max_pages")}};
+}
+
+TensorSignature sequence_lengths() { return {"seq_lens", TensorRole::kMetadata, DType::kInt32, {Extent::free("B")}}; }
+
+void PagedCacheCheck::check_read_slots() const {
+  const IndexTensor slots = metadata_["slot_mapping"];
+  const std::int64_t pages = page_count();
+  for (std::int64_t token = 0; token < slots.size(); ++token) {
+    if (slots.at(token) >= pages * page_size_) {
+      refuse("slot_mapping[{}] is {}, but {} has {} slots ({} pages of {})", token, slots.at(token), cache_,
+             pages * page_size_, pages, page_size_);
+    }
+  }
+}
+
+void PagedCacheCheck::check_written_slots() const {
+  check_read_slots();
+  const IndexTensor slots = metadata_["slot_mapping"];
+  WrittenOnce written(slots);
+  for (std::int64_t token = 0; token < slots.size(); ++token) {
+    if (slots.at(token) >= 0) written.add(token);
+  }
+}
+
+void PagedCacheCheck::check_dense_table() const {
+  const IndexTensor lengths = metadata_["seq_lens"];
+  const IndexTensor table = metadata_["block_table"];
+  const std::int64_t capacity = table.size(1) * page_size_;
+  for (std::int64_t sequence = 0; sequence < lengths.size(); ++sequence) {
+    const std::int64_t length = lengths.at(sequence);
+    if (length < 0) refuse("seq_lens[{}] is {}, but a length cannot be negative", sequence, length);
+    if (length > capacity) {
+      refuse("seq_lens[{}] is {}, but a row of block_table holds {} tokens ({} pages of {})", sequence, length,
+             capacity, table.size(1), page_size_);
+    }
+    check_pages(
+        sequence, length, [&](std::int64_t entry) { return table.at(sequence, entry); },
+        [&](std::int64_t entry) { return formatted("block_table[{}, {}]", sequence, entry); });
+  }
+}
+
+void PagedCacheCheck::check_pages(std::int64_t sequence, std::int64_t length, const PageAt& page_at,
+                                  const PlaceOf& place_of) const {
+  const IndexTensor offsets = metadata_["cu_seqlens_q"];
+  const std::int64_t queries = offsets.at(sequence + 1) - offsets.at(sequence);
+  if (queries == 0) return;
+  const std::int64_t pages = page_count();
+  const std::int64_t first_key = window_ ? std::max<std::int64_t>(length - queries - *window_ + 1, 0) : 0;
+  for (std::int64_t entry = first_key / page_size_; entry * page_size_ < length; ++entry) {
+    if (const std::int64_t page = page_at(entry); page < 0 || page >= pages) {
+      refuse("{} is {}, but {} has {} pages and the sequence's {} tokens need this entry", place_of(entry), page,
+             cache_, pages, length);
+    }
+  }
+}
+
+void WrittenOnce::add(std::int64_t entry) {
+  const std::int64_t first = writers_.try_emplace(targets_.at(entry), entry).first->second;
+  if (first != entry) {
+    refuse("{0}[{1}] is {2}, but so is {0}[{3}], and each can be written only once", targets_.name(), entry,
+           targets_.at(entry), first);
+  }
+}
+
+std::optional<std::int64_t> WrittenOnce::writer_of(std::int64_t target) const {
+  const auto found = writers_.find(target);
+  return found == writers_.end() ? std::nullopt : std::optional(found->second);
+}
+
+}  // namespace kernelgen
