@@ -2,6 +2,7 @@ kernelgen_library(codegen
   SOURCES
     attention/argument.cpp attention/batch.cpp attention/invariant_plan.cpp attention/kernels.cpp attention/plan.cpp
     attention/tiling.cpp
+    dsa/index.cpp mla/kernels.cpp mla/mla.cpp
     expression/emit.cpp expression/ir.cpp expression/simplify.cpp expression/tile_test.cpp
     kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     dsa/cache_ops.cpp mla/append.cpp

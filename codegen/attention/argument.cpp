@@ -8,22 +8,9 @@ PartsLayout::PartsLayout(const AttentionSpec& spec, std::uint64_t records, std::
       bytes(outputs + rows * spec.v_head_dim * sizeof(float)) {}
 
 AttentionArgument::AttentionArgument(const AttentionSpec& spec, const CallView& call, const BatchSizes& batch)
-    : ArgumentBuilder(call), bytes_(spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(params())) {
-  bind_heads(params().q, "q");
-  bind_heads(params().out, "out");
-  bind_heads(params().lse, "lse");
-  bind(params().cu_seqlens_q, "cu_seqlens_q");
+    : TiledArgument(call, batch, spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(params())) {
   bind_keys(spec);
   bind_variants(spec, call);
-  params().sequence_count = static_cast<int>(batch.sequences);
-  params().token_count = static_cast<int>(batch.tokens);
-  params().key_capacity = static_cast<int>(batch.key_capacity);
-}
-
-void AttentionArgument::bind_parts(const PartsLayout& layout) {
-  bind_workspace(params().parts.records, 0);
-  bind_workspace(params().parts.statistics, layout.statistics);
-  bind_workspace(params().parts.outputs, layout.outputs);
 }
 
 void AttentionArgument::bind_keys(const AttentionSpec& spec) {
@@ -40,8 +27,7 @@ void AttentionArgument::bind_keys(const AttentionSpec& spec) {
     params().table_entries = static_cast<int>(bind(params().block_table, "kv_indices").sizes[0]);
     bind(params().last_page_lengths, "kv_last_page_len");
   } else {
-    bind(params().kv_extents, "seq_lens");
-    params().block_table_stride = bind(params().block_table, "block_table").byte_stride(0);
+    bind_dense_table();
   }
   if (spec.is_fp8()) {
     bind_scales(params().k_scale, "k_scale");

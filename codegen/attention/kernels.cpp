@@ -38,6 +38,7 @@ KernelStub loop_constants(const AttentionSpec& spec) {
   stub.constant("kHeadDim", spec.head_dim);
   stub.constant("kKvHeads", spec.num_kv_heads);
   stub.constant("kPageSize", spec.page_size.value_or(0));
+  stub.constant("kListedKeys", 0);
   stub.constant("kCsr", spec.csr_table);
   stub.constant("kg::attention::Band", "kBand",
                 formatted("{{.causal = {}, .window = {}}}", spec.causal, spec.sliding_window.value_or(0)));
@@ -49,6 +50,8 @@ KernelStub loop_constants(const AttentionSpec& spec) {
   add_expression(stub, spec.score, "score", "kLongScore");
   return stub;
 }
+
+}  // namespace
 
 std::string initialiser(const kg::attention::Tiling& tiling) {
   return formatted(
@@ -62,8 +65,6 @@ std::string in_words(const kg::attention::Tiling& tiling) {
   return formatted("{} rows x {} keys, {} x {} a warp, {} stage{}", tiling.rows(), tiling.keys(), tiling.warp_rows,
                    tiling.warp_keys, tiling.stages, tiling.stages == 1 ? "" : "s");
 }
-
-}  // namespace
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target) {
   const KernelStub loop = loop_constants(spec);

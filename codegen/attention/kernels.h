@@ -1,15 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "codegen/kernel_set.h"
+#include "templates/attention/tiling.cuh"
 
 namespace kernelgen {
 
 // Positions in the kernel set.
 enum class AttentionKernel : std::uint8_t { kPrefill, kDecode, kExtend, kCombine };
 enum class InvariantKernel : std::uint8_t { kPrefill, kDecode, kCombine };
+
+// As a stub spells it, after the constants kHeadDim and kValueDim.
+std::string initialiser(const kg::attention::Tiling& tiling);
+std::string in_words(const kg::attention::Tiling& tiling);
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target);
 

@@ -4,14 +4,13 @@
 #include <limits>
 #include <optional>
 
-#include "codegen/attention/argument.h"
 #include "codegen/attention/invariant_plan.h"
 #include "codegen/attention/kernels.h"
+#include "codegen/attention/split_launches.h"
 
 namespace kernelgen {
 namespace {
 
-using kg::ceil_div;
 using std::int64_t;
 
 constexpr int kEverySequence = std::numeric_limits<int>::max();
@@ -37,20 +36,6 @@ Route choose_route(const AttentionSpec& spec, const Machine& machine, const Atte
   return {AttentionKernel::kExtend, 2 * extend_rows};
 }
 
-// One wave of blocks, or fewer if the shape has not the work for them.
-int64_t split_blocks(const AttentionSpec& spec, const Machine& machine, const AttentionTiling& chosen,
-                     const CallLimits& limits) {
-  const int64_t wave = int64_t{machine.sm_count} * chosen.blocks_per_sm;
-  const int64_t tiles = std::min(limits.tokens * spec.group_size() / chosen.tiling.rows() + limits.sequences, wave);
-  const int64_t steps = tiles * spec.num_kv_heads * (1 + ceil_div<int64_t>(limits.kv_len, chosen.tiling.keys()));
-  return std::min(wave, ceil_div<int64_t>(steps, kg::attention::kMinBlockSteps));
-}
-
-PartsLayout parts_of(const AttentionSpec& spec, int64_t blocks, const AttentionTiling& chosen) {
-  const int64_t slots = blocks * kg::attention::kPartSlotsPerBlock;
-  return {spec, static_cast<std::uint64_t>(slots), static_cast<std::uint64_t>(slots * chosen.tiling.rows())};
-}
-
 }  // namespace
 
 LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const CallView& call) {
@@ -70,13 +55,9 @@ LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const Ca
   }
   if (route.split_kernel) {
     const AttentionTiling& chosen = route.split_tiling(tilings);
-    const int64_t blocks = split_blocks(spec, machine, chosen, {batch.tokens, batch.sequences, batch.key_capacity});
-    const PartsLayout layout = parts_of(spec, blocks, chosen);
-    argument.bind_parts(layout);
-    argument.params().parts.rows_per_slot = chosen.tiling.rows();
-    block.launches.push_back(argument.launch_of(*route.split_kernel, blocks));
-    block.launches.push_back(argument.launch_of(AttentionKernel::kCombine, blocks * kg::attention::kPartSlotsPerBlock));
-    block.workspace_bytes = layout.bytes;
+    SplitLaunches launches(spec, machine, chosen);
+    launches.fit(batch.rows / chosen.tiling.rows() + batch.sequences, batch.key_capacity);
+    launches.add_to(block, argument, *route.split_kernel, AttentionKernel::kCombine);
   }
   return block;
 }
@@ -96,7 +77,7 @@ std::uint64_t workspace_bound_for(const AttentionSpec& spec, const Machine& mach
   if (spec.batch_invariant) return invariant_workspace_bound(spec, limits);
   const AttentionTilings tilings = choose_tilings(spec, machine.target);
   const auto bytes_for = [&](const AttentionTiling& chosen) {
-    return parts_of(spec, int64_t{machine.sm_count} * chosen.blocks_per_sm, chosen).bytes;
+    return SplitLaunches(spec, machine, chosen).parts().bytes;
   };
   return std::max(bytes_for(tilings.decode), bytes_for(tilings.extend));
 }

@@ -8,11 +8,6 @@
 
 namespace kg::attention {
 
-inline Span read_span(u64 offsets, int index, int limit) {
-  const int begin = read_offset(offsets, index, limit);
-  return {begin, larger(read_offset(offsets, index + 1, limit), begin)};
-}
-
 inline Span read_tokens(const Params& params, int sequence) {
   return read_span(params.cu_seqlens_q, sequence, params.token_count);
 }
@@ -55,8 +50,10 @@ struct Sequence {
   }
   Span positions_of(Span rows) const { return {position_of(rows.begin), position_of(rows.end - 1) + 1}; }
 
-  // Keys outside the result are neither loaded nor multiplied for these rows.
+  // Keys outside the result are neither loaded nor multiplied for these rows. With kListedKeys, each token has a list
+  // of that many positions, and its keys are the list's entries.
   Span keys_in_band(Span rows) const {
+    if constexpr (Config::kListedKeys != 0) return {0, Config::kListedKeys};
     constexpr Band kBand = Config::kBand;
     return kBand.keys_seen_by_any(positions_of(rows), kv_len);
   }
@@ -87,13 +84,23 @@ struct QueryTile {
   int kv_head;
   Span rows;
 
+  // Tokens with lists of their own cannot share a tile.
+  static constexpr int kTokenTiles = ceil_div(Config::kGroupSize, Config::kTiling.rows());
+
   static int count_in(const Sequence<Config>& sequence) {
+    if constexpr (Config::kListedKeys != 0) return sequence.q_len * kTokenTiles;
     return ceil_div(sequence.row_count(), Config::kTiling.rows());
   }
 
   static QueryTile at(const Sequence<Config>& sequence, int kv_head, int tile_index) {
-    const int first_row = tile_index * Config::kTiling.rows();
-    return {sequence, kv_head, {first_row, smaller(first_row + Config::kTiling.rows(), sequence.row_count())}};
+    Span among{0, sequence.row_count()};
+    if constexpr (Config::kListedKeys != 0) {
+      among.begin = tile_index / kTokenTiles * Config::kGroupSize;
+      among.end = among.begin + Config::kGroupSize;
+      tile_index %= kTokenTiles;
+    }
+    const int first_row = among.begin + tile_index * Config::kTiling.rows();
+    return {sequence, kv_head, {first_row, smaller(first_row + Config::kTiling.rows(), among.end)}};
   }
 
   bool has_row(int tile_row) const { return rows.begin + tile_row < rows.end; }

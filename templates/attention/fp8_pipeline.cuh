@@ -80,8 +80,8 @@ class Fp8Pipeline {
     if (first_key < end_key_) {
       source_.for_each_row(tensor, first_key, pages_, [&](int pass, u64 source, bool valid) {
         Copier::template for_each_panel<Tile::kColumns>(Tile{}, pass, [&](u32, int panel) {
-          copy_codes_async(piece(codes, pass, panel), source + panel * kPanelColumns,
-                           valid && Copier::is_within(kWidth, panel));
+          copy_bytes_async<sizeof(EightCodes)>(piece(codes, pass, panel), source + panel * kPanelColumns,
+                                               valid && Copier::is_within(kWidth, panel));
         });
       });
     }

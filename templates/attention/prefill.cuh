@@ -25,8 +25,9 @@ QueryTile<Config> heavy_tiles_first(const Sequence<Config>& sequence, u32 number
   return QueryTile<Config>::at(sequence, first_head + within_section % heads, tiles - 1 - within_section / heads);
 }
 
-template <class Config>
-void prefill(const Params& params) {
+// Calls main_loop(query tile, result) if this block has a tile.
+template <class Config, class MainLoop>
+void prefill_around(const Params& params, MainLoop main_loop) {
   const int block = static_cast<int>(blockIdx.x);
   const int index = last_index_where(params.sequence_count, [&](int candidate) {
     return first_tile_number<Config>(params, candidate) <= block / Config::kKvHeads;
@@ -38,13 +39,20 @@ void prefill(const Params& params) {
 
   const QueryTile<Config> tile = heavy_tiles_first(sequence, number);
   WarpResult<Config> result;
-  if constexpr (Config::kBatchInvariant) {
-    attend_strands(params, tile, {0, kStrands}, result);
-  } else {
-    const Span keys = keys_of(params, tile);
-    attend(params, tile, keys, ConsecutiveTiles<Config::kTiling.keys()>(keys), result);
-  }
+  main_loop(tile, result);
   write_final_rows(params, tile, result);
+}
+
+template <class Config>
+void prefill(const Params& params) {
+  prefill_around<Config>(params, [&](const QueryTile<Config>& tile, WarpResult<Config>& result) {
+    if constexpr (Config::kBatchInvariant) {
+      attend_strands(params, tile, {0, kStrands}, result);
+    } else {
+      const Span keys = keys_of(params, tile);
+      attend(params, tile, keys, ConsecutiveTiles<Config::kTiling.keys()>(keys), result);
+    }
+  });
 }
 
 }  // namespace kg::attention

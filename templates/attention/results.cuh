@@ -74,8 +74,10 @@ bool writes_statistics() {
 template <class Config>
 void write_final_rows(const Params& params, const QueryTile<Config>& tile, WarpResult<Config>& result) {
   using Place = WarpPlace<Config>;
-  using Copier = RowCopier<Config::kTiling.rows(), Config::kTiling.warps()>;
-  const SharedTile<Config::kTiling.rows(), Config::kTiling.value_columns()> staged{dynamic_shared_memory()};
+  // Warps beyond those that one pass needs find no row.
+  constexpr int kRows = Config::kTiling.rows();
+  using Copier = RowCopier<kRows, smaller(Config::kTiling.warps(), kRows / kRowsPerCopy)>;
+  const SharedTile<kRows, Config::kTiling.value_columns()> staged{dynamic_shared_memory()};
   if (Place::key_index() == 0) {
 #pragma unroll
     for (int slot = 0; slot < result.output.kRowSlots; ++slot) {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/results.cuh"
-#include "attention/split_schedule.cuh"
+#include "attention/sequence_work.cuh"
+#include "primitives/even_shares.cuh"
 
 namespace kg::attention {
 
@@ -12,16 +13,19 @@ inline void write_record(const Parts& parts, int slot, const PartRecord& record)
   store_global(parts.records, 2 * slot + 1, record.tile);
 }
 
-template <class Config>
-void split(const Params& params) {
+// Calls main_loop(query tile, keys, their tiles, result) for each of this block's shares.
+template <class Config, class MainLoop>
+void split_around(const Params& params, MainLoop main_loop) {
   const int block = static_cast<int>(blockIdx.x);
   for (int slot = 0; slot < kPartSlotsPerBlock; ++slot)
     write_record(params.parts, block * kPartSlotsPerBlock + slot, {});
 
-  for (SplitSchedule<Config> schedule(params); schedule.has_work();) {
-    const auto [tile, share, first_block, part_count] = schedule.next();
+  for (EvenShares<SequenceWork<Config>, Params> shares(params, kMinBlockSteps); shares.has_more();) {
+    const auto [work, number, steps, first_block, part_count] = shares.next();
+    const QueryTile<Config> tile = work.tile_at(number);
+    const auto [keys, key_tiles] = work.keys_for(tile, steps);
     WarpResult<Config> result;
-    attend(params, tile, share.keys, share.tiles, result);
+    main_loop(tile, keys, key_tiles, result);
     merge_key_warps(result);
     if (part_count == 1) {
       write_final_rows(params, tile, result);
@@ -33,6 +37,13 @@ void split(const Params& params) {
     }
     __syncthreads();
   }
+}
+
+template <class Config>
+void split(const Params& params) {
+  split_around<Config>(params, [&](const auto& tile, Span keys, auto tiles, auto& result) {
+    attend(params, tile, keys, tiles, result);
+  });
 }
 
 }  // namespace kg::attention

@@ -15,10 +15,11 @@ struct WarpPlace {
   // Warps with the same output index compute the same outputs from different keys.
   static int output_index() { return warp_index() % (kRowWarps * kValueWarps); }
   static int key_index() { return kKeyWarps == 1 ? 0 : warp_index() / (kRowWarps * kValueWarps); }
+  static int value_index() { return output_index() / kRowWarps; }
 
   static int first_row() { return output_index() % kRowWarps * Config::kTiling.warp_rows; }
   static int first_key() { return key_index() * Config::kTiling.warp_keys; }
-  static int first_column() { return output_index() / kRowWarps * Config::kTiling.warp_value_columns(); }
+  static int first_column() { return value_index() * Config::kTiling.warp_value_columns(); }
 
   // Those of its rows that exist, counted within the sequence.
   static Span rows_in(const QueryTile<Config>& tile) {

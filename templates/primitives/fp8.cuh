@@ -67,13 +67,6 @@ inline EightCodes encode_fp8(const float (&values)[8]) {
           encode_fp8_pair(values[4], values[5]) | encode_fp8_pair(values[6], values[7]) << 16};
 }
 
-// Unless `valid`, it writes zeros and does not touch the source.
-inline void copy_codes_async(u32 destination, u64 source, bool valid) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(destination), "l"(source),
-               "r"(valid ? 8 : 0)
-               : "memory");
-}
-
 inline EightCodes load_shared_codes(u32 address) { return __builtin_bit_cast(EightCodes, load_shared_pair(address)); }
 
 }  // namespace kg

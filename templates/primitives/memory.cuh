@@ -89,6 +89,11 @@ inline int read_index(u64 address, i64 index) { return read_constant<int>(addres
 // An entry of a table of offsets, held to the rows that there are.
 inline int read_offset(u64 offsets, int index, int limit) { return clamped(read_index(offsets, index), 0, limit); }
 
+inline Span read_span(u64 offsets, int index, int limit) {
+  const int begin = read_offset(offsets, index, limit);
+  return {begin, larger(read_offset(offsets, index + 1, limit), begin)};
+}
+
 // Unless `aligned`, the address need only be even.
 inline Chunk read_chunk(u64 address, bool aligned) {
   if (aligned) return load_global<Chunk>(address);
@@ -146,11 +151,32 @@ inline void store_shared(u32 address, Int2 pair) { store_shared(address, __built
 inline Int2 load_shared_ints(u32 address) { return __builtin_bit_cast(Int2, load_shared_pair(address)); }
 inline Chunk load_shared_bits(u32 address) { return __builtin_bit_cast(Chunk, load_shared_chunk(address)); }
 
+// Both add one to a counter, atomically.
+inline void count_in_shared(u32 address) { asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory"); }
+
+inline int count_in_global(u64 address) {
+  int before;
+  asm volatile("atom.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(address) : "memory");
+  return before;
+}
+
 // Unless `valid`, it writes zeros and does not touch the source.
 inline void copy_chunk_async(u32 destination, u64 source, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(valid ? kChunkBytes : 0)
                : "memory");
+}
+
+// The same for 4, 8 or 16 bytes.
+template <int kBytes>
+void copy_bytes_async(u32 destination, u64 source, bool valid) {
+  if constexpr (kBytes == kChunkBytes) {
+    copy_chunk_async(destination, source, valid);
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(destination), "l"(source), "n"(kBytes),
+                 "r"(valid ? kBytes : 0)
+                 : "memory");
+  }
 }
 
 // Closes a group of this thread's copies, which may be empty.

@@ -1,0 +1,181 @@
+#include "codegen/dsa/index.h"
+
+#include <algorithm>
+
+#include "codegen/argument_builder.h"
+#include "codegen/kernel_stub.h"
+#include "specs/shape_check.h"
+#include "support/error.h"
+#include "templates/dsa/params.cuh"
+
+namespace kernelgen {
+namespace {
+
+using kg::ceil_div;
+using kg::round_up;
+using std::int64_t;
+namespace dsa = kg::dsa;
+
+enum IndexKernel : std::uint8_t { kScore, kSelect };
+
+constexpr int kScoreBlocksPerSm = 2;
+constexpr int kSelectBlocksPerSm = 2;
+// Slices are added until the select kernel has this many blocks for each SM. Those of short rows exit at once.
+constexpr int kSlicesPerSm = 4;
+// Later tokens see more keys, which equal shares ignore, so a large call gets several waves to even that out.
+constexpr int kMostScoreWaves = 8;
+constexpr int64_t kMostPieces = 4096;
+
+int stages_on(const Target& target) {
+  const int block_bytes = target.shared_bytes_per_sm / kScoreBlocksPerSm - kReservedSharedBytes;
+  return std::min(block_bytes / dsa::kStageBytes, 4);
+}
+
+// The workspace's bytes for each token of a piece. Every array's rows are whole sectors.
+struct RowSizes {
+  int64_t scores;
+  int64_t upper_level = 0;  // in entries
+  int64_t candidates = 0;   // for their scores, and again for their positions
+  int64_t counters = 0;
+
+  RowSizes(const DsaIndexSpec& spec, int64_t capacity, int64_t slices) : scores(4 * round_up<int64_t>(capacity, 16)) {
+    if (slices == 1) return;
+    upper_level = round_up<int64_t>(slices * spec.topk, 8);
+    candidates = 4 * (upper_level + round_up<int64_t>(ceil_div<int64_t>(slices, dsa::kFanIn) * spec.topk, 8));
+    counters = 4 * int64_t{dsa::kRowCounters};
+  }
+
+  int64_t total() const { return scores + 2 * candidates + counters; }
+};
+
+int64_t budget_of(const DsaIndexSpec& spec) { return int64_t{spec.workspace_mib} << 20; }
+
+int64_t slices_for(const DsaIndexSpec& spec, const Machine& machine, int64_t rows, int64_t capacity) {
+  const int64_t wanted =
+      std::min(int64_t{kSlicesPerSm} * machine.sm_count / rows, capacity / dsa::least_slice(spec.topk));
+  return std::clamp<int64_t>(wanted, 1, dsa::kMostSlices);
+}
+
+struct Pieces {
+  int64_t rows;  // of each
+  int64_t slices;
+};
+
+Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t tokens, int64_t capacity) {
+  const auto rows_within_budget = [&](int64_t slices) {
+    return budget_of(spec) / RowSizes(spec, capacity, slices).total();
+  };
+  const int64_t most_rows = std::min(tokens, rows_within_budget(1));
+  if (most_rows * kMostPieces < tokens) {
+    refuse(
+        "block_table: a row holds {} positions, and the scores of {} tokens do not fit {} pieces of {} MiB; "
+        "narrow the table, or raise the spec's workspace_mib",
+        capacity, tokens, kMostPieces, spec.workspace_mib);
+  }
+  int64_t slices = slices_for(spec, machine, most_rows, capacity);
+  while (2 * rows_within_budget(slices) < most_rows) slices /= 2;
+  const int64_t count = ceil_div(tokens, rows_within_budget(slices));
+  return {ceil_div(tokens, count), slices};
+}
+
+int64_t score_blocks(const Machine& machine, int64_t rows, int64_t sequences, int64_t capacity) {
+  const int64_t wave = int64_t{machine.sm_count} * kScoreBlocksPerSm;
+  const int64_t tiles = std::min(rows, rows / dsa::kTileTokens + sequences);
+  const int64_t waves = rows <= sequences ? 1 : std::clamp<int64_t>(4 * tiles / wave, 1, kMostScoreWaves);
+  const int64_t steps = tiles * (1 + ceil_div<int64_t>(capacity, dsa::kTileKeys));
+  return std::min(wave * waves, ceil_div<int64_t>(steps, dsa::kMinBlockSteps));
+}
+
+class IndexArgument : public ArgumentBuilder<dsa::Params> {
+ public:
+  IndexArgument(const DsaIndexSpec& spec, const CallView& call) : ArgumentBuilder(call) {
+    params().token_count = static_cast<int>(bind_heads(params().q, "q").sizes[0]);
+    bind_matrix(params().weights, "weights", 0);
+    params().page_count = static_cast<int>(bind_matrix(params().pages, "index_cache", 0).sizes[0]);
+    const int64_t table_width = bind_matrix(params().block_table, "block_table", 0).sizes[1];
+    params().key_capacity = static_cast<int>(std::min(table_width * spec.page_size, kMaxCount));
+    bind_matrix(params().indices, "indices", 0);
+    bind(params().cu_seqlens_q, "cu_seqlens_q");
+    params().sequence_count = static_cast<int>(bind(params().seq_lens, "seq_lens").sizes[0]);
+    params().slices = 1;
+  }
+
+  void bind_scratch(const RowSizes& sizes, const Pieces& pieces) {
+    dsa::Scratch& scratch = params().scratch;
+    int64_t offset = 0;
+    const auto place = [&](kg::Matrix& array, int64_t row_bytes) {
+      bind_workspace(array.address, offset);
+      array.row_stride = row_bytes;
+      offset += pieces.rows * row_bytes;
+    };
+    place(scratch.scores, sizes.scores);
+    place(scratch.candidate_scores, sizes.candidates);
+    place(scratch.candidate_positions, sizes.candidates);
+    bind_workspace(scratch.counters, offset);
+    scratch.upper_level = sizes.upper_level;
+    params().slices = static_cast<int>(pieces.slices);
+  }
+
+  KernelLaunch launch_of(IndexKernel kernel, int64_t blocks) const {
+    return {kernel, static_cast<std::uint32_t>(blocks), packed()};
+  }
+};
+
+}  // namespace
+
+std::vector<GeneratedKernel> kernels_for(const DsaIndexSpec& spec, const Target& target) {
+  KernelStub select;
+  select.constant("kTopk", spec.topk);
+  KernelStub score = select;
+  const int stages = stages_on(target);
+  score.element_type("Element", spec.dtype);
+  score.constant("kHeads", spec.num_heads);
+  score.constant("kHadamard", spec.hadamard);
+  score.constant("kPageSize", spec.page_size);
+  score.constant("kCopyBytes", spec.page_alignment());
+  score.constant("kStages", stages);
+  return {score.finish({"dsa", "score", "dsa_score", dsa::kScoreThreads, kScoreBlocksPerSm, stages * dsa::kStageBytes,
+                        formatted("{} tokens x {} keys, {} stages", dsa::kTileTokens, dsa::kTileKeys, stages)}),
+          select.finish({"dsa", "select", "dsa_select", dsa::kSelectThreads, kSelectBlocksPerSm,
+                         dsa::kSelectSharedBytes, "a row, or a slice of a long one"})};
+}
+
+LaunchBlock plan_for(const DsaIndexSpec& spec, const Machine& machine, const CallView& call) {
+  IndexArgument argument(spec, call);
+  dsa::Params& params = argument.params();
+  const int64_t tokens = params.token_count;
+  if (tokens == 0 || params.sequence_count == 0) return {};
+  if (params.key_capacity <= spec.topk) {
+    params.piece = {0, params.token_count};
+    return {{argument.launch_of(kSelect, tokens)}};
+  }
+
+  const Pieces pieces = cut_into_pieces(spec, machine, tokens, params.key_capacity);
+  const RowSizes sizes(spec, params.key_capacity, pieces.slices);
+  argument.bind_scratch(sizes, pieces);
+  LaunchBlock block{.workspace_bytes = static_cast<std::uint64_t>(pieces.rows * sizes.total())};
+  for (int64_t first = 0; first < tokens; first += pieces.rows) {
+    params.piece = {static_cast<int>(first), static_cast<int>(std::min(first + pieces.rows, tokens))};
+    const int64_t rows = params.piece.size();
+    block.launches.push_back(
+        argument.launch_of(kScore, score_blocks(machine, rows, params.sequence_count, params.key_capacity)));
+    block.launches.push_back(argument.launch_of(kSelect, rows * pieces.slices));
+  }
+  return block;
+}
+
+// Scores are laid out by the table's width, so here the limit of the keys is that of a row of the table.
+std::uint64_t workspace_bound_for(const DsaIndexSpec& spec, const Machine& machine, const CallLimits& limits) {
+  const int64_t capacity = std::min(round_up<int64_t>(limits.kv_len, spec.page_size), kMaxCount);
+  if (capacity <= spec.topk || limits.tokens == 0) return 0;
+  const int64_t score_bytes = RowSizes(spec, capacity, 1).scores;
+  if (limits.tokens > budget_of(spec) / score_bytes) return budget_of(spec);
+  // A slice needs the most when its row has only two.
+  const int64_t slice_bytes = (RowSizes(spec, 0, 2).total() + 1) / 2 + 64;
+  const int64_t row_slices = slices_for(spec, machine, 1, capacity);
+  const int64_t slices =
+      row_slices == 1 ? 0 : std::min(limits.tokens * row_slices, int64_t{kSlicesPerSm} * machine.sm_count);
+  return std::min(budget_of(spec), limits.tokens * score_bytes + slices * slice_bytes);
+}
+
+}  // namespace kernelgen

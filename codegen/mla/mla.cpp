@@ -1,0 +1,79 @@
+#include "codegen/mla/mla.h"
+
+#include <limits>
+
+#include "codegen/attention/split_launches.h"
+#include "codegen/mla/kernels.h"
+
+namespace kernelgen {
+namespace {
+
+using std::int64_t;
+
+constexpr int kEverySequence = std::numeric_limits<int>::max();
+// Speculative decoding stays below this, and should not lose the split.
+constexpr int kMostDecodeTokens = 8;
+
+// What the planning that MLA shares with attention reads of a spec.
+AttentionSpec as_attention(const MlaSpec& spec) {
+  return {{spec.dtype, spec.dtype, 1, spec.width(), spec.kv_lora_rank, spec.page_size}, spec.num_heads};
+}
+
+class MlaArgument : public TiledArgument<kg::mla::Params> {
+ public:
+  MlaArgument(const MlaSpec& spec, const CallView& call, const BatchSizes& batch) : TiledArgument(call, batch) {
+    params().page_count = static_cast<int>(bind_pages(params().k, "kv_cache").sizes[0]);
+    bind_dense_table();
+    if (spec.topk) bind_matrix(params().indices, "indices", 0);
+  }
+};
+
+// Sequences with no more rows than this are split over their keys. Any choice gives the right result.
+int most_split_rows(const AttentionSpec& spec, const Machine& machine, const MlaKernel& prefill,
+                    const BatchSizes& batch) {
+  const int decode_rows = kMostDecodeTokens * spec.num_heads;
+  const bool prefill_would_idle = batch.wants_split(spec, prefill.layout.tiling.rows(), machine.sm_count);
+  if (batch.likely_longest_rows <= decode_rows || prefill_would_idle) return kEverySequence;
+  return batch.sequences == 1 ? 0 : decode_rows;
+}
+
+SplitLaunches wave_of(const AttentionSpec& spec, const Machine& machine, const MlaKernel& kernel) {
+  return {spec, machine, {kernel.layout.tiling, 1}};
+}
+
+}  // namespace
+
+LaunchBlock plan_for(const MlaSpec& spec, const Machine& machine, const CallView& call) {
+  const AttentionSpec attention = as_attention(spec);
+  const BatchSizes batch = BatchSizes::of(attention, call);
+  if (batch.empty()) return {};
+  const MlaKernels kernels = choose_kernels(spec, machine.target);
+  const int split_rows =
+      kernels.prefill ? most_split_rows(attention, machine, *kernels.prefill, batch) : kEverySequence;
+  MlaArgument argument(spec, call, batch);
+  argument.params().most_split_rows = split_rows;
+
+  LaunchBlock block;
+  if (split_rows != kEverySequence) {
+    const int64_t blocks = batch.prefill_blocks(attention, kernels.prefill->layout.tiling.rows());
+    block.launches.push_back(argument.launch_of(kernels.prefill->position, blocks));
+  }
+  if (split_rows == 0) return block;
+  const bool is_narrow = kernels.narrow && batch.likely_longest_rows <= kernels.narrow->layout.tiling.rows();
+  const MlaKernel& kernel = is_narrow ? *kernels.narrow : kernels.split;
+  const int tile_rows = kernel.layout.tiling.rows();
+  SplitLaunches launches = wave_of(attention, machine, kernel);
+  if (spec.topk) {
+    launches.fit(batch.tokens * kg::ceil_div(spec.num_heads, tile_rows), *spec.topk);
+  } else {
+    launches.fit(batch.rows / tile_rows + batch.sequences, batch.key_capacity);
+  }
+  launches.add_to(block, argument, kernel.position, kernels.combine);
+  return block;
+}
+
+std::uint64_t workspace_bound_for(const MlaSpec& spec, const Machine& machine, const CallLimits& /*limits*/) {
+  return wave_of(as_attention(spec), machine, choose_kernels(spec, machine.target).split).parts().bytes;
+}
+
+}  // namespace kernelgen

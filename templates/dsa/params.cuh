@@ -1,0 +1,56 @@
+// The argument of the indexer's two kernels, and the sizes that the host's planner shares with them.
+#pragma once
+
+#include "primitives/head_tensor.cuh"
+
+namespace kg::dsa {
+
+inline constexpr int kHeadDim = 128;
+
+inline constexpr int kScoreWarps = 4;
+inline constexpr int kScoreThreads = kScoreWarps * kWarpSize;
+inline constexpr int kTileTokens = kScoreWarps;  // queries that share the loads of a key
+inline constexpr int kTileKeys = kScoreThreads;
+inline constexpr int kMostGroupHeads = 64;  // that a warp's registers hold
+inline constexpr int kStageBytes = kTileKeys * (kHeadDim + 4);
+inline constexpr int kMinBlockSteps = 3;
+
+inline constexpr int kSelectThreads = 512;
+inline constexpr int kDigitBits = 11;
+inline constexpr int kSelectSharedBytes = (4 << kDigitBits) + 256;
+
+// A long row is cut into slices. The best of each are candidates, and up to kFanIn sets of them are joined at a time.
+inline constexpr int kFanIn = 8;
+inline constexpr int kMostSlices = kFanIn * kFanIn;
+inline constexpr int kRowCounters = kFanIn + 1;
+
+constexpr int least_slice(int topk) { return larger(16384, 4 * topk); }
+
+// Arrays in the workspace, with a row for each token of the piece.
+struct Scratch {
+  Matrix scores;
+  Matrix candidate_scores;
+  Matrix candidate_positions;
+  u64 counters;     // kRowCounters a row, of the slices or groups that have finished
+  i64 upper_level;  // where in a row the candidates of groups start, after those of slices
+};
+
+struct Params {
+  HeadTensor q;
+  Matrix weights;
+  Matrix pages;
+  Matrix block_table;
+  Matrix indices;
+  u64 cu_seqlens_q;
+  u64 seq_lens;
+  Scratch scratch;
+  Span piece;  // the tokens of this launch
+  int sequence_count;
+  int token_count;
+  int key_capacity;
+  int page_count;
+  int slices;  // blocks of the select kernel for each token
+  int reserved;
+};
+
+}  // namespace kg::dsa

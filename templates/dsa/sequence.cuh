@@ -1,0 +1,23 @@
+// A sequence's metadata, clamped to its tensors so that no value can make a kernel stray.
+#pragma once
+
+#include "dsa/params.cuh"
+#include "primitives/memory.cuh"
+
+namespace kg::dsa {
+
+struct Sequence {
+  int index;
+  Span tokens;
+  int kv_len;
+
+  static Sequence read(const Params& params, int index) {
+    return {index, read_span(params.cu_seqlens_q, index, params.token_count),
+            read_offset(params.seq_lens, index, params.key_capacity)};
+  }
+
+  // How many positions a token may select from.
+  int visible_to(int token) const { return larger(kv_len - (tokens.end - 1 - token), 0); }
+};
+
+}  // namespace kg::dsa
