@@ -120,7 +120,7 @@ typedef struct kernelgen_limits {
   size_t struct_size;
   int64_t max_tokens;    /* in one call */
   int64_t max_sequences; /* in one call */
-  int64_t max_kv_len;    /* of one sequence */
+  int64_t max_kv_len;    /* of one sequence; for dsa_index, that a row of block_table can hold */
 } kernelgen_limits;
 
 /* A workspace size that serves every call within `limits`. */
