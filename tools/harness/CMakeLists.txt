@@ -1,9 +1,11 @@
 kernelgen_library(harness
   SOURCES
-    attention.cpp attention_reference.cpp attention_work.cpp batch_inputs.cpp call_tensors.cpp compare.cpp
-    device_objects.cpp elements.cpp evaluate.cpp host_tensor.cpp kda.cpp kda_reference.cpp kv_ops.cpp merge.cpp
-    operators.cpp random.cpp safetensors.cpp staged_call.cpp timing.cpp visibility.cpp workload.cpp
+    attention.cpp attention_reference.cpp attention_work.cpp batch_inputs.cpp cache_bytes.cpp call_tensors.cpp
+    compare.cpp device_objects.cpp dsa.cpp dsa_reference.cpp elements.cpp evaluate.cpp host_tensor.cpp kda.cpp
+    kda_reference.cpp kv_ops.cpp merge.cpp mla.cpp mla_reference.cpp operators.cpp random.cpp safetensors.cpp
+    selection.cpp staged_call.cpp timing.cpp visibility.cpp workload.cpp
   USES kernelgen_runtime)
 
 # The references' inner loops are vectorised only at this level.
-set_source_files_properties(attention_reference.cpp kda_reference.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(attention_reference.cpp dsa_reference.cpp kda_reference.cpp mla_reference.cpp
+  PROPERTIES COMPILE_OPTIONS -O3)

@@ -85,8 +85,8 @@ class Reference {
         inputs_(inputs),
         offsets_(inputs.at("cu_seqlens_q")),
         filter_(spec, inputs),
-        out_(zeros("out", {spec.num_heads, spec.v_head_dim}, ErrorMeasure::kRelativeRms, rms_tolerance(spec.dtype))),
-        lse_(zeros("lse", {spec.num_heads}, ErrorMeasure::kLogarithm, kLogarithmTolerance)) {
+        out_(zero_rows("out", inputs, {spec.num_heads, spec.v_head_dim}, ErrorMeasure::kRelativeRms, rms_tolerance(spec.dtype))),
+        lse_(zero_rows("lse", inputs, {spec.num_heads}, ErrorMeasure::kLogarithm, kLogarithmTolerance)) {
     if (spec.score) score_.emplace(*spec.score, input_words(spec, inputs));
   }
 
@@ -99,14 +99,6 @@ class Reference {
   }
 
  private:
-  ExpectedTensor zeros(const char* name, Sizes sizes, ErrorMeasure measure, double tolerance) const {
-    const std::int64_t first = offsets_.get_integer(0);
-    const std::int64_t end = offsets_.get_integer(offsets_.size(0) - 1);
-    const std::int64_t count = std::accumulate(sizes.begin(), sizes.end(), end - first, std::multiplies());
-    sizes.insert(sizes.begin(), inputs_.at("q").size(0));
-    return {name, sizes, measure, tolerance, first, end, std::vector<double>(count)};
-  }
-
   // The row, or the cache slot, of each of a sequence's keys; -1 for a slot behind the window.
   std::vector<std::int64_t> key_tokens(std::int64_t sequence, std::int64_t q_len) const {
     if (!spec_.page_size) return rows_of(inputs_.at("cu_seqlens_k"), sequence);

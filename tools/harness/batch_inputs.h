@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,6 +24,22 @@ HostTensor lengths_tensor(const Workload& workload, std::int64_t Sequence::* len
 HostTensor random_rows(Random& random, DType dtype, std::int64_t rows, std::int64_t padding_rows, Sizes row_sizes,
                        double deviation = 1);
 
+// [T, width], whose blocks of 128 values differ in size, so that a mix-up of their scales shows.
+HostTensor uneven_rows(Random& random, DType dtype, const Workload& workload, std::int64_t width);
+HostTensor random_bytes(Random& random, Sizes sizes);
+
+// For operators that take a list of tokens and no sequences.
+DefaultShapes token_shapes();
+// One entry of a shuffle for each token, then the padding.
+HostTensor scattered(DType dtype, std::span<const std::int64_t> shuffle, const Workload& workload);
+// Enough to leave some slots unused.
+std::int64_t pages_for_tokens(const Workload& workload, std::int64_t page_size);
+// int64 [T]: different slots of that many pages.
+HostTensor random_slot_mapping(Random& random, const Workload& workload, std::int64_t page_size);
+
+// int32 [T, count]: ascending positions spread over all that each row may see, then -1, as dsa_index gives them.
+HostTensor random_positions(Random& random, const Workload& workload, std::int64_t count);
+
 // k_scale and v_scale, if the cache is fp8.
 void add_cache_scales(TensorSet& inputs, const CacheFormat& format, Random& random);
 // What the codes of a head of "k" or "v" are multiplied by; 1 if there are no scales.
@@ -35,6 +52,7 @@ class ShuffledPages {
 
   // int32 [B, max_pages].
   const HostTensor& block_table() const { return table_; }
+  std::int64_t page_count() const { return std::ssize(filled_slots_); }
   // [P, page_size, slot_sizes...], with random values in the sequences' slots.
   HostTensor random_cache(Random& random, DType dtype, Sizes slot_sizes) const;
 
@@ -45,5 +63,8 @@ class ShuffledPages {
   HostTensor table_;
   std::vector<std::pair<std::int64_t, std::int64_t>> filled_slots_;  // the first and the end, of each page
 };
+
+// Adds cu_seqlens_q, block_table and seq_lens, and returns the number of pages.
+std::int64_t add_paged_batch(TensorSet& inputs, Random& random, const Workload& workload, std::int64_t page_size);
 
 }  // namespace kernelgen::harness

@@ -147,10 +147,16 @@ class TensorComparer {
   TensorComparison result_;
 };
 
+TensorComparison judged(const ExpectedTensor& expected, const HostTensor& actual) {
+  TensorComparison result{.name = expected.name, .tolerance = expected.tolerance};
+  expected.judge(actual, result);
+  return result;
+}
+
 TensorComparison compare_tensor(const ExpectedTensor& expected, const TensorSet& actual) {
   const auto found = actual.find(expected.name);
   if (found != actual.end() && found->second.sizes() == expected.sizes) {
-    return TensorComparer(expected, found->second).compare();
+    return expected.judge ? judged(expected, found->second) : TensorComparer(expected, found->second).compare();
   }
   const std::string what = found == actual.end() ? "missing" : sizes_text(found->second.sizes());
   return {.name = expected.name,
@@ -159,6 +165,21 @@ TensorComparison compare_tensor(const ExpectedTensor& expected, const TensorSet&
 }
 
 }  // namespace
+
+ExpectedTensor expecting(const std::string& name, const HostTensor& tensor, double tolerance) {
+  const ErrorMeasure measure = tolerance == 0 ? ErrorMeasure::kExact : ErrorMeasure::kRelativeRms;
+  return {name, tensor.sizes(), measure, tolerance, 0, tensor.size(0), tensor.values()};
+}
+
+ExpectedTensor zero_rows(const std::string& name, const TensorSet& inputs, Sizes row_sizes, ErrorMeasure measure,
+                         double tolerance) {
+  const HostTensor& offsets = inputs.at("cu_seqlens_q");
+  const std::int64_t first = offsets.get_integer(0);
+  const std::int64_t end = offsets.get_integer(offsets.size(0) - 1);
+  const std::int64_t count = std::accumulate(row_sizes.begin(), row_sizes.end(), end - first, std::multiplies());
+  row_sizes.insert(row_sizes.begin(), inputs.at("q").size(0));
+  return {name, row_sizes, measure, tolerance, first, end, std::vector<double>(count)};
+}
 
 double rms_tolerance(DType dtype) {
   if (dtype == DType::kBf16) return 6e-3;

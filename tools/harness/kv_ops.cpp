@@ -20,25 +20,16 @@ constexpr double kRotatedFp8Tolerance = 1e-2;
 
 int64_t token_count(const Workload& workload) { return workload.total(&Sequence::q_len); }
 
-// The first entries of a shuffle, then the padding.
-HostTensor scattered(DType dtype, std::span<const int64_t> shuffle, const Workload& workload) {
-  HostTensor indices(dtype, {token_count(workload) + workload.padding_rows});
-  indices.poison();
-  for (int64_t entry = 0; entry < token_count(workload); ++entry)
-    indices.set(entry, static_cast<double>(shuffle[entry]));
-  return indices;
-}
-
 // Full caches, so that a write to a wrong slot shows.
 TensorSet random_caches(const CacheFormat& format, const Workload& workload, Random& random) {
   const int64_t page_size = format.page_size.value_or(1);
-  const int64_t pages = token_count(workload) / page_size + 2;
+  const int64_t pages = pages_for_tokens(workload, page_size);
   TensorSet inputs;
   inputs.emplace("k_cache",
                  random_rows(random, format.kv_dtype, pages, 0, {page_size, format.num_kv_heads, format.head_dim}));
   inputs.emplace("v_cache",
                  random_rows(random, format.kv_dtype, pages, 0, {page_size, format.num_kv_heads, format.v_head_dim}));
-  inputs.emplace("slot_mapping", scattered(DType::kInt64, random.permutation(pages * page_size), workload));
+  inputs.emplace("slot_mapping", random_slot_mapping(random, workload, page_size));
   add_cache_scales(inputs, format, random);
   return inputs;
 }
@@ -77,12 +68,6 @@ std::vector<double> token_values(const KvAppendSpec& spec, const TensorSet& inpu
   return values;
 }
 
-// A tolerance of 0 asks for exact values.
-ExpectedTensor expecting(const std::string& name, const HostTensor& tensor, double tolerance) {
-  const ErrorMeasure measure = tolerance == 0 ? ErrorMeasure::kExact : ErrorMeasure::kRelativeRms;
-  return {name, tensor.sizes(), measure, tolerance, 0, tensor.size(0), tensor.values()};
-}
-
 ExpectedTensor appended(const KvAppendSpec& spec, const TensorSet& inputs, const std::string& name) {
   HostTensor cache = inputs.at(name + "_cache");
   const HostTensor& slots = inputs.at("slot_mapping");
@@ -118,10 +103,6 @@ ExpectedTensor gathered(const KvGatherSpec& spec, const TensorSet& inputs, const
 int64_t token_bytes(const CacheFormat& format) {
   const int64_t values = int64_t{format.num_kv_heads} * (format.head_dim + format.v_head_dim);
   return bytes_of(DType::kInt64) + values * (bytes_of(format.dtype) + bytes_of(format.kv_dtype));
-}
-
-DefaultShapes token_shapes() {
-  return {.run = "q=100+pad=3", .simulated_bench = {"q=256"}, .timed_bench = {"q=32", "q=8192"}};
 }
 
 }  // namespace
@@ -181,10 +162,8 @@ DefaultShapes default_shapes(const KvGatherSpec& /*spec*/) { return token_shapes
 
 TensorSet random_inputs(const KvCopyPagesSpec& spec, const Workload& workload, Random& random) {
   const std::vector<int64_t> order = random.permutation(2 * token_count(workload) + 1);
-  HostTensor pages(DType::kUint8, {std::ssize(order), spec.page_bytes});
-  std::generate_n(pages.data(), pages.byte_count(), [&] { return static_cast<std::byte>(random.integer(0, 255)); });
   TensorSet inputs;
-  inputs.emplace("pages", std::move(pages));
+  inputs.emplace("pages", random_bytes(random, {std::ssize(order), spec.page_bytes}));
   inputs.emplace("src", scattered(DType::kInt32, order, workload));
   inputs.emplace("dst", scattered(DType::kInt32, std::span(order).subspan(token_count(workload)), workload));
   return inputs;

@@ -1,9 +1,11 @@
 #include "tools/harness/operators.h"
 
 #include "tools/harness/attention.h"
+#include "tools/harness/dsa.h"
 #include "tools/harness/kda.h"
 #include "tools/harness/kv_ops.h"
 #include "tools/harness/merge.h"
+#include "tools/harness/mla.h"
 
 namespace kernelgen::harness {
 

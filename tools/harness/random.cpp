@@ -24,8 +24,18 @@ void Random::fill(HostTensor& tensor, std::int64_t first, std::int64_t count, do
   std::array<double, 512> buffer;
   for (std::int64_t done = 0; done < count; done += std::ssize(buffer)) {
     const std::span piece(buffer.data(), std::min(std::ssize(buffer), count - done));
-    for (double& value : piece) value = deviation * bell();
+    fill(piece, deviation);
     tensor.write(first + done, piece);
+  }
+}
+
+void Random::fill(std::span<double> values, double deviation) {
+  for (double& value : values) value = deviation * bell();
+}
+
+void Random::fill_unevenly(std::span<double> values, std::size_t block) {
+  for (std::size_t first = 0; first < values.size(); first += block) {
+    fill(values.subspan(first, std::min(block, values.size() - first)), (1 << integer(0, 3)) / 4.0);
   }
 }
 

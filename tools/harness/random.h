@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "tools/harness/host_tensor.h"
@@ -19,6 +20,9 @@ class Random {
   std::vector<std::int64_t> permutation(std::int64_t count);
   // Sets `count` elements, from `first` on, to bell-shaped values around zero.
   void fill(HostTensor& tensor, std::int64_t first, std::int64_t count, double deviation = 1);
+  void fill(std::span<double> values, double deviation = 1);
+  // Likewise, with a deviation of 1/4, 1/2, 1 or 2 for each run of `block` values.
+  void fill_unevenly(std::span<double> values, std::size_t block);
 
  private:
   double bell();

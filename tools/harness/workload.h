@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -9,6 +10,9 @@ namespace kernelgen::harness {
 struct Sequence {
   std::int64_t q_len;   // its new tokens
   std::int64_t kv_len;  // its keys, those of the new tokens included
+
+  // How many positions a new token sees under the causal rule.
+  std::int64_t seen_by(std::int64_t query) const { return std::max<std::int64_t>(kv_len - q_len + query + 1, 0); }
 
   bool operator==(const Sequence&) const = default;
 };

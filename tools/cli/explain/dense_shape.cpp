@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "templates/primitives/integers.cuh"
+#include "tools/harness/dsa.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -25,8 +26,7 @@ int64_t rows_of(const Workload& workload, int64_t Sequence::* length = &Sequence
   return workload.total(length) + workload.padding_rows;
 }
 
-FreeSizes free_sizes(const AttentionSpec& spec, const Workload& workload) {
-  const int64_t page_size = spec.page_size.value_or(1);
+FreeSizes batch_sizes(const Workload& workload, int64_t page_size) {
   int64_t pages = 0;
   for (const Sequence& sequence : workload.sequences) pages += kg::ceil_div(sequence.kv_len, page_size);
   return {{"T", rows_of(workload)},
@@ -35,6 +35,16 @@ FreeSizes free_sizes(const AttentionSpec& spec, const Workload& workload) {
           {"P", pages + kSpare},
           {"pages_used", pages},
           {"max_pages", kg::ceil_div(workload.longest(&Sequence::kv_len), page_size)}};
+}
+
+FreeSizes token_sizes(const Workload& workload, int64_t page_size) {
+  return {{"T", rows_of(workload)},
+          {"P", workload.total(&Sequence::q_len) / page_size + kSpare},
+          {"positions", kRopePositions}};
+}
+
+FreeSizes free_sizes(const AttentionSpec& spec, const Workload& workload) {
+  return batch_sizes(workload, spec.page_size.value_or(1));
 }
 
 FreeSizes free_sizes(const MergeSpec& /*spec*/, const Workload& workload) {
@@ -49,12 +59,32 @@ FreeSizes free_sizes(const KdaSpec& spec, const Workload& workload) {
 
 // kv_append and kv_gather.
 FreeSizes free_sizes(const CacheFormat& format, const Workload& workload) {
-  const int64_t full_pages = workload.total(&Sequence::q_len) / format.page_size.value_or(1);
-  return {{"T", rows_of(workload)}, {"P", full_pages + kSpare}, {"positions", kRopePositions}};
+  return token_sizes(workload, format.page_size.value_or(1));
 }
 
 FreeSizes free_sizes(const KvCopyPagesSpec& /*spec*/, const Workload& workload) {
   return {{"pairs", rows_of(workload)}, {"P", 2 * workload.total(&Sequence::q_len) + 1}};
+}
+
+FreeSizes free_sizes(const MlaSpec& spec, const Workload& workload) { return batch_sizes(workload, spec.page_size); }
+
+FreeSizes free_sizes(const MlaAppendSpec& spec, const Workload& workload) {
+  return token_sizes(workload, spec.page_size);
+}
+
+// dsa_append and dsa_gather.
+FreeSizes free_sizes(const IndexFormat& format, const Workload& workload) {
+  return token_sizes(workload, format.page_size);
+}
+
+FreeSizes free_sizes(const DsaIndexSpec& spec, const Workload& workload) {
+  return batch_sizes(workload, spec.page_size);
+}
+
+FreeSizes free_sizes(const DsaSlotsSpec& spec, const Workload& workload) {
+  FreeSizes sizes = batch_sizes(workload, spec.page_size);
+  sizes.emplace("n", harness::kSlotsPerRow);
+  return sizes;
 }
 
 TensorLayout dense_layout(const TensorSignature& declared, DType dtype, const harness::Sizes& sizes) {
