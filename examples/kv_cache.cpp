@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
-#include <cstring>
 #include <kernelgen/kv.hpp>
 #include <vector>
 
 #include "gpu.h"
+#include "rows.h"
 
 using namespace kernelgen;
 
@@ -18,33 +18,6 @@ constexpr std::int64_t kHeadDim = 64;
 constexpr std::int64_t kMaxTokens = 32;
 constexpr std::int64_t kMaxSequences = 2;
 constexpr std::int64_t kMaxLength = 4096;
-
-// A bf16 head vector for each token of a step.
-class Rows {
- public:
-  Rows() { fill(std::vector<float>(kMaxTokens)); }
-
-  void fill(const std::vector<float>& value_of_row) const {
-    std::vector<std::uint16_t> halves;
-    for (const float value : value_of_row) {
-      std::uint32_t bits = 0;
-      std::memcpy(&bits, &value, sizeof bits);
-      halves.insert(halves.end(), kHeadDim, bits >> 16);
-    }
-    gpu::copy(data_, halves.data(), halves.size() * sizeof halves[0]);
-  }
-
-  float value_of(std::int64_t row) const {
-    float value = 0;  // bf16 is its upper half
-    gpu::copy(reinterpret_cast<char*>(&value) + 2, data_ + row * kHeadDim, 2);
-    return value;
-  }
-
-  Tensor first(std::int64_t rows) const { return {data_, gpu::device(), kBf16, {rows, 1, kHeadDim}}; }
-
- private:
-  std::uint16_t* data_ = static_cast<std::uint16_t*>(gpu::allocate(kMaxTokens * kHeadDim * sizeof(std::uint16_t)));
-};
 
 }  // namespace
 
@@ -71,7 +44,7 @@ int main() try {
   limits.max_step_tokens = kMaxTokens;
   const KvCache cache(pool, limits);
 
-  const Rows zeros, values, out;
+  const Rows zeros(kMaxTokens, 1, kHeadDim), values(kMaxTokens, 1, kHeadDim), out(kMaxTokens, 1, kHeadDim);
   const auto run_layers = [&](std::int64_t tokens) {
     for (int layer = 0; layer < kLayers; ++layer) {
       const auto cached = [&](const char* name) { return cache.argument(layer, name); };

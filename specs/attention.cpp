@@ -155,8 +155,7 @@ Signature AttentionSpec::signature() const {
   const Extent key_size = Extent::fixed("head_dim", head_dim);
   const Extent value_size = Extent::fixed("v_head_dim", v_head_dim);
 
-  Signature tensors = {{"q", kInput, dtype, {tokens, heads, key_size}, kVectorAlignment},
-                       query_offsets()};
+  Signature tensors = {{"q", kInput, dtype, {tokens, heads, key_size}, kVectorAlignment}, query_offsets()};
   if (page_size) {
     add_caches(tensors, kInput);
     add_page_table(*this, tensors);

@@ -61,8 +61,9 @@ void DsaGatherSpec::check_metadata(const HostMetadata& metadata) const {
 
 DsaIndexSpec DsaIndexSpec::read(SpecFields& fields) {
   fields.allow_only({"num_heads", "topk", "page_size", "hadamard", "workspace_mib"});
-  return {IndexFormat::read(fields), fields.integer("num_heads", {1, kMostHeads}), fields.integer("topk", {1, kMostTopk}),
-          fields.boolean("hadamard", true), fields.integer("workspace_mib", {1, 1 << 16}, 256)};
+  return {IndexFormat::read(fields), fields.integer("num_heads", {1, kMostHeads}),
+          fields.integer("topk", {1, kMostTopk}), fields.boolean("hadamard", true),
+          fields.integer("workspace_mib", {1, 1 << 16}, 256)};
 }
 
 Signature DsaIndexSpec::signature() const {
@@ -89,8 +90,8 @@ DsaSlotsSpec DsaSlotsSpec::read(SpecFields& fields) {
   const int page_size = fields.integer("page_size", kPageSizes);
   const int page_stride = fields.integer("page_stride", {1, kLargestSlot}, page_size);
   if (page_stride < page_size) {
-    fields.refuse_spec(formatted(R"("page_stride" is {}, but must be at least "page_size", which is {})", page_stride,
-                                 page_size));
+    fields.refuse_spec(
+        formatted(R"("page_stride" is {}, but must be at least "page_size", which is {})", page_stride, page_size));
   }
   return {page_size, page_stride};
 }

@@ -71,7 +71,8 @@ void for_each_listed_position(const HostMetadata& metadata, Visit visit) {
   for (std::int64_t sequence = 0; sequence + 1 < offsets.size(); ++sequence) {
     for (std::int64_t row = offsets.at(sequence); row < offsets.at(sequence + 1); ++row) {
       for (std::int64_t column = 0; column < indices.size(1); ++column) {
-        if (const std::int64_t position = indices.at(row, column); position >= 0) visit(sequence, row, column, position);
+        if (const std::int64_t position = indices.at(row, column); position >= 0)
+          visit(sequence, row, column, position);
       }
     }
   }

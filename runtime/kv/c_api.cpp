@@ -20,13 +20,13 @@ namespace kernelgen {
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_layer> = offsetof(kernelgen_kv_layer, window) + sizeof(std::int64_t);
 template <>
-constexpr std::size_t kFirstSize<kernelgen_kv_pool_options> =
-    offsetof(kernelgen_kv_pool_options, budget_bytes) + sizeof(std::int64_t);
+constexpr std::size_t kFirstSize<kernelgen_kv_pool_options> = offsetof(kernelgen_kv_pool_options, budget_bytes) +
+                                                              sizeof(std::int64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_usage> = offsetof(kernelgen_kv_usage, growths) + sizeof(std::int64_t);
 template <>
-constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> =
-    offsetof(kernelgen_kv_cache_options, rewind_margin) + sizeof(std::int64_t);
+constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> = offsetof(kernelgen_kv_cache_options, rewind_margin) +
+                                                               sizeof(std::int64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_step> = offsetof(kernelgen_kv_step, flags) + sizeof(std::uint64_t);
 
@@ -39,11 +39,14 @@ std::span<T> array_of(T* first, std::size_t count, std::string_view name) {
 
 kv::Layer read_layer(const kernelgen_kv_layer* given, std::int64_t page_size, const std::string& origin) {
   const kernelgen_kv_layer layer = read_versioned(given, origin);
+  if (layer.op == nullptr && layer.indexer != nullptr) refuse("{}: has an indexer, but no op", origin);
   if (layer.op == nullptr) return kv::layer_of(layer, origin);
   if (layer.tensors != nullptr || layer.tensor_count != 0 || layer.kind != 0 || layer.window != 0) {
     refuse("{}: has an op, so tensors, kind and window must be left zero", origin);
   }
-  return kv::layer_of(layer.op->loaded->spec(), page_size, origin);
+  kv::Layer result = kv::layer_of(layer.op->loaded->spec(), page_size, origin);
+  if (layer.indexer != nullptr) kv::add_indexer(result, layer.indexer->loaded->spec(), page_size, origin);
+  return result;
 }
 
 // The array's stride is the size that the struct has for the caller.

@@ -60,6 +60,13 @@ TensorFormat format_of(const kernelgen_kv_format& given, const std::string& orig
   return checked({given.name, *dtype, {given.shape, given.shape + given.ndim}}, origin);
 }
 
+void add_tensor(Layer& layer, const TensorFormat& format, const std::string& origin) {
+  if (std::ranges::count(layer.tensors, format.name, &TensorFormat::name) != 0) {
+    refuse("{}: has two tensors named {}", origin, format.name);
+  }
+  layer.tensors.push_back(format);
+}
+
 }  // namespace
 
 std::string Retention::text() const {
@@ -95,13 +102,17 @@ Layer layer_of(const kernelgen_kv_layer& described, const std::string& origin) {
   if (layer.retention.recurrent && described.window != 0) refuse("{}: a recurrent layer has no window", origin);
   if (described.tensors == nullptr || described.tensor_count == 0) refuse("{}: has neither op nor tensors", origin);
   for (const kernelgen_kv_format& given : std::span(described.tensors, described.tensor_count)) {
-    const TensorFormat format = format_of(given, origin);
-    if (std::ranges::count(layer.tensors, format.name, &TensorFormat::name) != 0) {
-      refuse("{}: has two tensors named {}", origin, format.name);
-    }
-    layer.tensors.push_back(format);
+    add_tensor(layer, format_of(given, origin), origin);
   }
   return layer;
+}
+
+void add_indexer(Layer& layer, const Spec& indexer, std::int64_t page_size, const std::string& origin) {
+  if (!std::holds_alternative<DsaIndexSpec>(indexer.op)) refuse("{}: the indexer must be a dsa_index", origin);
+  if (layer.retention != Retention{}) {
+    refuse("{}: an indexer reads every token, so it cannot be among {}", origin, layer.retention.text());
+  }
+  add_tensor(layer, layer_of(indexer, page_size, origin + ".indexer").tensors.front(), origin);
 }
 
 }  // namespace kernelgen::kv

@@ -35,5 +35,6 @@ struct Layer {
 // `origin` starts every error message.
 Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& origin);
 Layer layer_of(const kernelgen_kv_layer& described, const std::string& origin);
+void add_indexer(Layer& layer, const Spec& indexer, std::int64_t page_size, const std::string& origin);
 
 }  // namespace kernelgen::kv

@@ -41,7 +41,8 @@ void gather(const CacheParams& params) {
   CachedKey keys[kGatherOwnTokens];
   GatheredPiece pieces[kGatherOwnTokens];
 #pragma unroll
-  for (int own = 0; own < kGatherOwnTokens; ++own) keys[own] = CachedKey::of_token<Config::kPageSize>(params, token(own));
+  for (int own = 0; own < kGatherOwnTokens; ++own)
+    keys[own] = CachedKey::of_token<Config::kPageSize>(params, token(own));
 #pragma unroll
   for (int own = 0; own < kGatherOwnTokens; ++own) pieces[own] = GatheredPiece::read<Config::kAlignment>(keys[own]);
 #pragma unroll

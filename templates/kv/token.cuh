@@ -48,7 +48,8 @@ struct Piece {
 template <class Config>
 class Token {
  public:
-  explicit Token(const Params& params) : slot_(Slot::read<Config::kPageSize>(params.slots, index(), params.page_count)) {}
+  explicit Token(const Params& params)
+      : slot_(Slot::read<Config::kPageSize>(params.slots, index(), params.page_count)) {}
 
   static int index() { return static_cast<int>(blockIdx.x / Config::kTiling.blocks()); }
   bool has_slot() const { return slot_.exists; }

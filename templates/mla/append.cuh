@@ -48,7 +48,8 @@ void write_pieces(u64 token, int first_piece, const Chunk& bits) {
     const Fp8TokenWriter<Config> writer{token};
     float values[8];
     widen<Element>(bits, values);
-    if (exists && piece >= writer.kCodePieces) writer.write_rope(piece, Element::kIsBf16 ? bits : narrowed<Bf16>(values));
+    if (exists && piece >= writer.kCodePieces)
+      writer.write_rope(piece, Element::kIsBf16 ? bits : narrowed<Bf16>(values));
     if (first_piece < writer.kCodePieces) writer.write_codes(piece, values);
   } else if (exists) {
     store_global(token, piece, bits);

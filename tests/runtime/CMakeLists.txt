@@ -9,6 +9,9 @@ target_compile_definitions(stub_libcuda INTERFACE KERNELGEN_STUB_DRIVER="$<TARGE
 kernelgen_test(runtime
   SOURCES allocations.cpp call_pattern_test.cpp driver_test.cpp engine_test.cpp launch_test.cpp
   USES kernelgen_test_rig stub_libcuda)
+target_compile_definitions(runtime_tests PRIVATE
+  KERNELGEN_IDLE_DRIVER="$<TARGET_FILE:stub_driver>" KERNELGEN_MODELS="${PROJECT_SOURCE_DIR}/specs/models/")
+add_dependencies(runtime_tests stub_driver)
 
 # The rest see only what an engine sees: the public headers and the shared library.
 kernelgen_test(library SOURCES library_test.cpp USES kernelgen kernelgen_support stub_libcuda)

@@ -4,10 +4,12 @@
 #include <set>
 
 #include "compiler/cache_folder.h"
+#include "runtime/c_boundary.h"
 #include "runtime/launch_table.h"
 #include "support/files.h"
 #include "tests/runtime/allocations.h"
 #include "tests/runtime/stub_fixture.h"
+#include "tools/benchmarks/dsa_step.h"
 
 namespace kernelgen {
 namespace {
@@ -168,6 +170,76 @@ TEST_F(LaunchBlocksInMemory, StayBoundedAndKeepTheOneInUse) {
   const std::int64_t when_full = live_after_new_shapes();
   EXPECT_EQ(live_after_new_shapes(), when_full);
   EXPECT_EQ(made_by_steady, 0);
+}
+
+// DeepSeek V3.2's layers on the pool's own tensors, over a driver that counts what it is asked and does nothing.
+class DsaDecodeStep : public testing::Test {
+ protected:
+  using DsaStep = benchmarks::DsaStep;
+
+  struct Cost {
+    int launches;
+    int memory_calls;      // that allocate, copy, fill or wait
+    int allocating_calls;  // of operators; a plan always allocates
+  };
+
+  DsaDecodeStep() {
+    driver_.launch_kernel = [](auto...) { return count<&Cost::launches>(); };
+    count_as_memory_calls(driver_.physical_create, driver_.memory_set_async, driver_.copy_to_device_async,
+                          driver_.copy_to_host_async, driver_.copy_on_device_async, driver_.stream_synchronize,
+                          driver_.event_synchronize);
+    driver_.memory_allocate = [](CUdeviceptr* address, std::size_t) {
+      *address = CUdeviceptr{1} << 36;
+      return count<&Cost::memory_calls>();
+    };
+    context.get()->engine =
+        std::make_shared<Engine>(EngineOptions{.cache = {.folder = shared_test_cache()}, .gpu_driver = &driver_});
+  }
+
+  static Cost cost_of_layers(DsaStep& step, std::int64_t sequences) {
+    step.begin(sequences);
+    cost() = {};
+    for (const DsaStep::Call& call : step.calls()) {
+      const std::int64_t before = allocations_so_far().made;
+      step.launch(call);
+      if (allocations_so_far().made != before) ++cost().allocating_calls;
+    }
+    step.commit();
+    return cost();
+  }
+
+ private:
+  static Cost& cost() {
+    static Cost counts;
+    return counts;
+  }
+  template <int Cost::*kCounter>
+  static CUresult count() {
+    ++(cost().*kCounter);
+    return CUDA_SUCCESS;
+  }
+  static void count_as_memory_calls(auto&... functions) {
+    const auto counter = [](auto...) { return count<&Cost::memory_calls>(); };
+    ((functions = counter), ...);
+  }
+
+  const ScopedVariable driver_path_{"KERNELGEN_DRIVER", KERNELGEN_IDLE_DRIVER};
+  Driver driver_ = open_cuda_driver();
+
+ protected:
+  Context context;
+};
+
+TEST_F(DsaDecodeStep, IsSixLaunchesALayerAndPlansEachOperatorOnce) {
+  DsaStep step(context, KERNELGEN_MODELS);
+  const auto few_launches = testing::AllOf(testing::Ge(4 * DsaStep::kLayers), testing::Le(6 * DsaStep::kLayers));
+  for (const std::int64_t sequences : {std::int64_t{1}, DsaStep::kMostSequences}) {
+    EXPECT_THAT(cost_of_layers(step, sequences), testing::FieldsAre(few_launches, 0, 4));
+    // Enough to start a new page.
+    for (int later = 0; later < DsaStep::kPageSize; ++later) {
+      ASSERT_THAT(cost_of_layers(step, sequences), testing::FieldsAre(few_launches, 0, 0));
+    }
+  }
 }
 
 // With a folder of its own for the tables, and the kernels of the shared one.

@@ -21,9 +21,15 @@ class CheckedCall : public testing::Test {
   explicit CheckedCall(std::string_view json = kPaged) : spec(parse_spec(json)) { reset(); }
 
   void reset() {
-    shape = dense_shape(
-        spec,
-        {{"T", 5}, {"B", 2}, {"P", 6}, {"max_pages", 3}, {"Tk", 9}, {"pages_used", 5}, {"len(T)", 0}, {"len(P)", 7}});
+    shape = dense_shape(spec, {{"T", 5},
+                               {"B", 2},
+                               {"P", 6},
+                               {"max_pages", 3},
+                               {"Tk", 9},
+                               {"pages_used", 5},
+                               {"len(T)", 0},
+                               {"len(P)", 7},
+                               {"n", 2}});
   }
   TensorLayout& tensor(std::string_view name) { return layout_in(shape, spec, name); }
 
@@ -54,6 +60,8 @@ class CheckedCall : public testing::Test {
                     {"kv_indptr", {0, 2, 5}},
                     {"kv_indices", {5, 0, 1, 2, 3}},
                     {"kv_last_page_len", {1, 16}},
+                    {"indices", {16, -1, 47, 47, -7, 0, 1, 2, 3, 4}},
+                    {"slot_mapping", {95, -1, 0, -1, 7}},
                     {"block_table", {5, 0, -1, 1, 2, 3}}});
     std::vector<const std::byte*> data;
     for (const TensorSignature& declared : spec.signature) {
@@ -242,6 +250,81 @@ TEST_F(CsrCall, ATreeHasAtMost64Tokens) {
   EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 64, 128}}}), "");
   EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 64, 129}}}),
             "cu_seqlens_q[2] is 129, so sequence 1 has 65 new tokens, but tree_mask allows 64");
+}
+
+class DsaCall : public CheckedCall {
+ protected:
+  static constexpr const char* kSparse = R"("op": "mla", "num_heads": 2, "scale": 1, "topk": 2)";
+  static constexpr const char* kIndex = R"("op": "dsa_index", "num_heads": 2, "topk": 2)";
+
+  void use_spec(std::string_view fields, int page_size = 16) {
+    spec = parse_spec(formatted(R"({{{}, "page_size": {}}})", fields, page_size));
+    reset();
+  }
+};
+
+TEST_F(DsaCall, NamesACacheOfAnotherLayout) {
+  use_spec(R"("op": "mla_append", "kv_dtype": "fp8_block")");
+  tensor("kv_cache").sizes[2] = 576;
+  EXPECT_EQ(shape_verdict(), "kv_cache: dimension 2 is 576, but the spec's size of an fp8_block token is 656");
+  tensor("kv_cache").dtype = DType::kBf16;
+  EXPECT_EQ(shape_verdict(), "kv_cache: the dtype is bf16, but must be uint8");
+  use_spec(kIndex);
+  tensor("index_cache").sizes[1] = 2048;
+  EXPECT_EQ(shape_verdict(), "index_cache: dimension 1 is 2048, but the spec's page_size * 132 is 2112");
+}
+
+TEST_F(DsaCall, EveryDenseCacheIsAlignedEnough) {
+  for (int size = 1; size <= 4; ++size) {
+    use_spec(formatted(R"("op": "mla_append", "kv_dtype": "fp8_block", "kv_lora_rank": {})", 128 * size), size);
+    EXPECT_EQ(shape_verdict(), "");
+    use_spec(kIndex, size);
+    EXPECT_EQ(shape_verdict(), "");
+  }
+}
+
+TEST_F(DsaCall, NamesAWrongSlot) {
+  for (const auto& [op, cache] :
+       {std::pair("mla_append", "kv_cache"), {"dsa_append", "index_cache"}, {"dsa_gather", "index_cache"}}) {
+    use_spec(formatted(R"("op": "{}")", op));
+    EXPECT_EQ(metadata_verdict({}), "");
+    EXPECT_EQ(metadata_verdict({{"slot_mapping", {0, 1, 96, 3, 4}}}),
+              formatted("slot_mapping[2] is 96, but {} has 96 slots (6 pages of 16)", cache));
+    EXPECT_EQ(metadata_verdict({{"slot_mapping", {0, 1, 2, 1, 4}}}),
+              std::string_view(op) == "dsa_gather"
+                  ? ""
+                  : "slot_mapping[3] is 1, but so is slot_mapping[1], and each can be written only once");
+  }
+}
+
+TEST_F(DsaCall, NamesAWrongOffsetLengthOrPage) {
+  for (const auto& [fields, cache] : {std::pair(kSparse, "kv_cache"), {kIndex, "index_cache"}}) {
+    use_spec(fields);
+    EXPECT_EQ(metadata_verdict({}), "");
+    EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 1, 6}}}), "cu_seqlens_q[2] is 6, but q has 5 rows");
+    EXPECT_THAT(metadata_verdict({{"seq_lens", {17, 49}}}), HasSubstr("seq_lens[1] is 49"));
+    EXPECT_THAT(metadata_verdict({{"seq_lens", {33, 48}}}),
+                HasSubstr(formatted("block_table[0, 2] is -1, but {} has 6 pages", cache)));
+  }
+}
+
+TEST_F(DsaCall, NamesAnIndexPastItsSequenceButNotInPadding) {
+  use_spec(kSparse);
+  EXPECT_EQ(metadata_verdict({{"seq_lens", {16, 48}}}),
+            "indices[0, 0] is 16, but the row's sequence has 16 tokens (seq_lens[0])");
+  const std::vector wrong_at_both_ends = {99, 0, 0, 0, 0, 0, 0, 0, 0, 48};
+  EXPECT_EQ(metadata_verdict({{"indices", wrong_at_both_ends}, {"cu_seqlens_q", {1, 2, 5}}}),
+            "indices[4, 1] is 48, but the row's sequence has 48 tokens (seq_lens[1])");
+  EXPECT_EQ(metadata_verdict({{"indices", wrong_at_both_ends}, {"cu_seqlens_q", {1, 2, 4}}}), "");
+}
+
+TEST_F(DsaCall, SlotsTakeAnyIndexButMustFitInt32) {
+  use_spec(R"("op": "dsa_slots", "page_stride": 2147483640)");
+  const std::vector table = {1, 2, -1, 0, 0, 0};
+  EXPECT_EQ(metadata_verdict({{"block_table", table}, {"indices", {7, 40, 48, 1 << 30, -9, 0, 0, 0, 0, 0}}}), "");
+  EXPECT_EQ(metadata_verdict({{"block_table", table}, {"indices", {7, 8, 0, 0, 0, 0, 0, 0, 0, 0}}}),
+            "block_table[0, 0] is 1, which gives indices[0, 1] the slot 2147483648, but a slot must fit int32");
+  EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 1, 6}}}), "cu_seqlens_q[2] is 6, but indices has 5 rows");
 }
 
 }  // namespace

@@ -185,6 +185,36 @@ TEST(Spec, NamesTheActualAndTheExpectedValue) {
   for (const auto& [fields, message] : cases) EXPECT_EQ(refusal(plain_with(fields)), formatted("my.json: {}", message));
 }
 
+TEST(Spec, ReadsTheFieldsOfMlaAndDsa) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"op": "mla", "num_heads": 5, "scale": 0.5, "page_size": 3})",
+       R"({"dtype": "bf16", "format": 1, "kv_dtype": "bf16", "kv_lora_rank": 512, "num_heads": 5, "op": "mla", )"
+       R"("page_size": 3, "rope_dim": 64, "scale": 0.5})"},
+      {R"({"op": "dsa_index", "num_heads": 5, "topk": 7, "page_size": 3})",
+       R"({"dtype": "bf16", "format": 1, "hadamard": true, "num_heads": 5, "op": "dsa_index", "page_size": 3, )"
+       R"("topk": 7, "workspace_mib": 256})"},
+      {R"({"op": "dsa_slots", "page_size": 3})",
+       R"({"dtype": "bf16", "format": 1, "op": "dsa_slots", "page_size": 3, "page_stride": 3})"},
+  };
+  for (const auto& [text, form] : cases) EXPECT_EQ(canonical(text), form);
+}
+
+TEST(Spec, NamesWhatIsWrongWithMlaOrDsa) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("op": "mla", "num_heads": 8)", R"("scale" is missing; it has no default, since it comes from the model's)"},
+      {R"("op": "mla_append", "kv_dtype": "fp8")", R"("kv_dtype" is "fp8", but must be one of "bf16", "fp8_block")"},
+      {R"("op": "mla_append", "kv_dtype": "fp8_block", "kv_lora_rank": 64)",
+       R"("kv_lora_rank" is 64, but "fp8_block" needs a multiple of 128)"},
+      {R"("op": "mla_append", "qk_rope_head_dim": 64)", R"(did you mean "rope_dim"?)"},
+      {R"("op": "dsa_index", "index_topk": 64)", R"(did you mean "topk"?)"},
+      {R"("op": "dsa_slots", "page_stride": 61)",
+       R"("page_stride" is 61, but must be at least "page_size", which is 64)"},
+  };
+  for (const auto& [fields, message] : cases) {
+    EXPECT_THAT(refusal(formatted(R"({{{}, "page_size": 64}})", fields)), HasSubstr(message));
+  }
+}
+
 TEST(Spec, NamesWhatIsMissing) {
   EXPECT_THAT(refusal("{}"), AllOf(HasSubstr(R"(the required field "op" is missing)"), HasSubstr("attention")));
   EXPECT_THAT(refusal(R"({"op": "attention", "num_heads": 8})"), HasSubstr(R"(field "head_dim" is missing)"));

@@ -4,8 +4,8 @@ target_link_libraries(stub_driver PRIVATE kernelgen_cuda_headers)
 
 # Linked to the shared library, as an engine would be.
 kernelgen_library(stub_call SOURCES stub_call.cpp USES kernelgen)
-target_compile_definitions(kernelgen_stub_call PRIVATE
-  KERNELGEN_STUB_DRIVER="$<TARGET_FILE:stub_driver>" KERNELGEN_LLAMA_SPEC="${PROJECT_SOURCE_DIR}/specs/models/llama3-8b.json")
+target_compile_definitions(kernelgen_stub_call PUBLIC KERNELGEN_MODELS="${PROJECT_SOURCE_DIR}/specs/models/")
+target_compile_definitions(kernelgen_stub_call PRIVATE KERNELGEN_STUB_DRIVER="$<TARGET_FILE:stub_driver>")
 add_dependencies(kernelgen_stub_call stub_driver)
 
 add_executable(launch_probe launch_probe.cpp)

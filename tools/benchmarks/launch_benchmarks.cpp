@@ -5,6 +5,7 @@
 
 #include <fstream>
 
+#include "tools/benchmarks/dsa_step.h"
 #include "tools/benchmarks/stub_call.h"
 
 namespace kernelgen::benchmarks {
@@ -43,6 +44,12 @@ void memory_over_new_shapes(benchmark::State& state) {
   state.counters["resident_kib"] = before;
 }
 
+void dsa_layers(benchmark::State& state) {
+  DsaStep step(stub_context(), KERNELGEN_MODELS);
+  step.begin(DsaStep::kMostSequences);
+  for ([[maybe_unused]] const auto iteration : state) step.launch_layers();
+}
+
 BENCHMARK_CAPTURE(hit, prefill, "prefill");
 BENCHMARK_CAPTURE(hit, decode, "decode");
 BENCHMARK_CAPTURE(hit, mixed, "mixed");
@@ -50,6 +57,7 @@ BENCHMARK_CAPTURE(new_shape, prefill, "prefill");
 BENCHMARK_CAPTURE(new_shape, decode, "decode");
 BENCHMARK_CAPTURE(new_shape, mixed, "mixed");
 BENCHMARK(memory_over_new_shapes)->Iterations(1'000'000);
+BENCHMARK(dsa_layers);
 
 }  // namespace
 }  // namespace kernelgen::benchmarks

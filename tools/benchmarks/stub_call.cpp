@@ -40,13 +40,17 @@ Tensor block_table(int64_t sequences, int64_t width) {
 }
 
 Operator prepared_operator() {
-  ::setenv("KERNELGEN_DRIVER", KERNELGEN_STUB_DRIVER, 1);
-  Operator op = Context().load_file(KERNELGEN_LLAMA_SPEC);
+  Operator op = stub_context().load_file(KERNELGEN_MODELS "llama3-8b.json");
   op.prepare(cuda_device());
   return op;
 }
 
 }  // namespace
+
+Context stub_context() {
+  ::setenv("KERNELGEN_DRIVER", KERNELGEN_STUB_DRIVER, 1);
+  return Context();
+}
 
 StubCall::Sizes StubCall::sizes_of(std::string_view batch) {
   if (batch == "prefill") return {2048, 1};

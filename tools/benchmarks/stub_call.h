@@ -7,6 +7,9 @@
 
 namespace kernelgen::benchmarks {
 
+// Its cuda_device() is the stub driver's.
+Context stub_context();
+
 // A call of the paged Llama 3 8B spec on the stub driver, with all eight tensors, strides and hints. Its addresses are
 // made up, since nothing reads them.
 class StubCall {

@@ -44,6 +44,7 @@ Driver stub_driver() {
   };
   driver.mapping_granularity = [](std::size_t* bytes, auto...) { return answer(bytes, 2 << 20); };
   driver.memory_allocate = [](CUdeviceptr* address, std::size_t) { return answer(address, CUdeviceptr{1} << 36); };
+  driver.address_reserve = [](CUdeviceptr* address, auto...) { return answer(address, CUdeviceptr{1} << 44); };
   driver.launch_kernel = stub_launch_kernel;
   return driver;
 }

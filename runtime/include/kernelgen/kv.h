@@ -26,14 +26,15 @@ typedef struct kernelgen_kv_format {
   const int64_t* shape; /* of one page, such as {page_size, num_kv_heads, head_dim} */
 } kernelgen_kv_format;
 
-/* Give either `op` or the fields after it. */
+/* Give either `op`, with or without `indexer`, or the fields between them. */
 typedef struct kernelgen_kv_layer {
   size_t struct_size;
   const kernelgen_operator* op; /* the one that reads the layer's cache; its spec gives the rest */
   const kernelgen_kv_format* tensors;
   size_t tensor_count;
   int32_t kind;
-  int64_t window; /* a paged layer's sliding_window; 0 for none */
+  int64_t window;                    /* a paged layer's sliding_window; 0 for none */
+  const kernelgen_operator* indexer; /* a sparse layer's dsa_index, whose index_cache the layer then holds too */
 } kernelgen_kv_layer;
 
 /* A pool. Layers of the same kind and window form a group, and a page number means that page in each of them. Groups

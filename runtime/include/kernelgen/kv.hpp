@@ -19,6 +19,13 @@ inline kernelgen_kv_layer kv_layer(const Operator& op) {
   return layer;
 }
 
+// A layer of DeepSeek Sparse Attention: both caches, under one block table.
+inline kernelgen_kv_layer kv_layer(const Operator& op, const Operator& indexer) {
+  kernelgen_kv_layer layer = kv_layer(op);
+  layer.indexer = indexer.get();
+  return layer;
+}
+
 class KvPool {
  public:
   using Pages = std::vector<std::int32_t>;

@@ -46,6 +46,31 @@ TEST_F(KvPoolTest, TakesFormatsAndGroupsFromOperators) {
   EXPECT_THAT(shape_of(pool.tensor(3, "index_cache")), ElementsAre(testing::_, 1056));
 }
 
+TEST_F(KvPoolTest, HoldsLatentAndIndexCachesAloneOrInOneLayer) {
+  const Operator dense = context.load_json(R"({"op": "mla", "num_heads": 2, "scale": 1, "page_size": 3})");
+  const Operator sparse = context.load_json(
+      R"({"op": "mla", "num_heads": 2, "scale": 1, "page_size": 3, "kv_dtype": "fp8_block", "topk": 4})");
+  const Operator index = context.load_json(R"({"op": "dsa_index", "num_heads": 2, "topk": 4, "page_size": 3})");
+  const auto create = [&](std::vector<kernelgen_kv_layer> layers) {
+    return KvPool(context, device, std::move(layers), 3, kGranule);
+  };
+  const KvPool pool = create({kv_layer(dense), kv_layer(index), kv_layer(sparse, index)});
+  EXPECT_THAT((std::array{pool.group(0), pool.group(1), pool.group(2)}), ElementsAre(0, 0, 0));
+  EXPECT_THAT(shape_of(pool.tensor(0, "kv_cache")), ElementsAre(testing::_, 3, 576));
+  EXPECT_THAT(shape_of(pool.tensor(1, "index_cache")), ElementsAre(testing::_, 396));
+  EXPECT_THAT(shape_of(pool.tensor(2, "kv_cache")), ElementsAre(testing::_, 3, 656));
+  EXPECT_THAT(shape_of(pool.tensor(2, "index_cache")), ElementsAre(testing::_, 396));
+
+  const Operator window =
+      context.load_json(R"({"op": "attention", "num_heads": 2, "head_dim": 64, "page_size": 3, "sliding_window": 9})");
+  const Operator wider = context.load_json(R"({"op": "dsa_index", "num_heads": 2, "topk": 4, "page_size": 4})");
+  EXPECT_REFUSED(create({{.indexer = index.get()}}), "layers[0]: has an indexer, but no op");
+  EXPECT_REFUSED(create({kv_layer(index, sparse)}), "layers[0]: the indexer must be a dsa_index");
+  EXPECT_REFUSED(create({kv_layer(index, index)}), "layers[0]: has two tensors named index_cache");
+  EXPECT_REFUSED(create({kv_layer(window, index)}), "cannot be among the layers with a window of 9");
+  EXPECT_REFUSED(create({kv_layer(sparse, wider)}), "layers[0].indexer: the operator's page_size is 4");
+}
+
 TEST_F(KvPoolTest, GrowsWithoutMovingOrCopying) {
   const KvPool pool(context, device, {paged(4, 0, kMebibyte)}, 4, 4 * kGranule);
   const kernelgen_tensor before = *pool.tensor(0, "value");
