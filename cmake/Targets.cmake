@@ -22,16 +22,22 @@ if(KERNELGEN_WERROR)
   add_compile_options(-Werror)
 endif()
 if(KERNELGEN_SANITIZE)
-  # -Og, because optimising instrumented code takes longer than the tests take to run.
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -Og -g1 -fno-omit-frame-pointer)
-  add_compile_definitions(_GLIBCXX_ASSERTIONS)
-  add_link_options(-fsanitize=address,undefined)
+  include(${CMAKE_CURRENT_LIST_DIR}/Sanitizers.cmake)
 endif()
 
-# kernelgen_library(NAME SOURCES ... [USES ...] [PRIVATE_USES ...]) makes the static library kernelgen_NAME.
+include(${CMAKE_CURRENT_LIST_DIR}/Precompiled.cmake)
+kernelgen_share_precompiled(library)
+
+# kernelgen_library(NAME [OWN_FLAGS] SOURCES ... [USES ...] [PRIVATE_USES ...]) makes the static library kernelgen_NAME.
+# OWN_FLAGS says that its options or macros change the precompiled headers, so that it needs a copy of its own.
 function(kernelgen_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;USES;PRIVATE_USES" ${ARGN})
+  cmake_parse_arguments(ARG OWN_FLAGS "" "SOURCES;USES;PRIVATE_USES" ${ARGN})
   add_library(kernelgen_${name} STATIC ${ARG_SOURCES})
   target_include_directories(kernelgen_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(kernelgen_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE_USES})
+  if(ARG_OWN_FLAGS)
+    kernelgen_precompile(kernelgen_${name} library)
+  else()
+    kernelgen_reuse_precompiled(kernelgen_${name})
+  endif()
 endfunction()

@@ -3,6 +3,7 @@ include(GoogleTest)
 
 # Tests spend their time in NVRTC and the simulator, so optimising their own code would only slow the build.
 add_compile_options(-O0)
+kernelgen_share_precompiled(tests GTest::gmock)
 
 # Builds only what the tests labelled `host` need.
 add_custom_target(host_tests)
@@ -16,7 +17,12 @@ function(kernelgen_test name)
   endif()
   add_executable(${name}_tests ${ARG_SOURCES})
   target_link_libraries(${name}_tests PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
+  kernelgen_reuse_precompiled(${name}_tests)
   gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS ${ARG_LABEL})
+  file(CONFIGURE OUTPUT ${name}_order.cmake @ONLY CONTENT [[
+    include("@CMAKE_CURRENT_FUNCTION_LIST_DIR@/order.cmake")
+    kernelgen_order_tests(${@name@_tests_TESTS})]])
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/${name}_order.cmake)
   if(ARG_LABEL STREQUAL host)
     add_dependencies(host_tests ${name}_tests)
   endif()

@@ -1,4 +1,4 @@
-kernelgen_library(sim
+kernelgen_library(sim OWN_FLAGS
   SOURCES
     driver/address_space.cpp
     driver/devices.cpp

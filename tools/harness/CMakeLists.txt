@@ -8,4 +8,4 @@ kernelgen_library(harness
 
 # The references' inner loops are vectorised only at this level.
 set_source_files_properties(attention_reference.cpp dsa_reference.cpp kda_reference.cpp mla_reference.cpp
-  PROPERTIES COMPILE_OPTIONS -O3)
+  PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

@@ -1,3 +1,3 @@
 add_test(NAME GpuCheck.WithoutTorch COMMAND ${KERNELGEN_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/gpu_check_test.py)
-set_tests_properties(GpuCheck.WithoutTorch PROPERTIES
+set_tests_properties(GpuCheck.WithoutTorch PROPERTIES COST 2000
   ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/tools;PYTHONDONTWRITEBYTECODE=1;KERNELGEN_BUILD=${PROJECT_BINARY_DIR}")
