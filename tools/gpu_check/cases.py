@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ Spec = Mapping[str, Any]
 REHEARSAL_SEQUENCES = 3
 REHEARSAL_TOKENS = 48
 REHEARSAL_HISTORY = 150
+REHEARSAL_TOPK = 40  # under both, or nothing would be left to select
 
 
 class Lengths(NamedTuple):
@@ -52,7 +53,8 @@ class Case:
         for q, kv in self.batch[:REHEARSAL_SEQUENCES]:
             tokens = min(q, REHEARSAL_TOKENS)
             batch.append(Lengths(tokens, tokens + min(kv - q, REHEARSAL_HISTORY)))
-        return replace(self, batch=tuple(batch))
+        topk = {"topk": min(self.spec["topk"], REHEARSAL_TOPK)} if "topk" in self.spec else {}
+        return Case({**self.spec, **topk}, tuple(batch))
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,14 @@ class Room:
 
 @dataclass(frozen=True)
 class Operator:
-    torch_module: str  # implements with_torch.steps.TorchOperator
     small: Sequence[Case]  # for the simulator, the command line and the sanitizers
-    graphs: Sequence[Sequence[Case]]  # of equal batch size; captured at the first case, and replayed at each
-    timed: Sequence[Case]
+    graphs: Sequence[Sequence[Case]] = ()  # of equal batch size; captured at the first case, and replayed at each
+    timed: Sequence[Case] = ()
+    torch_module: str | None = None  # implements with_torch.bench.TorchOperator; without one, only programs check it
+
+    @property
+    def name(self) -> str:
+        return str(self.small[0].spec["op"])
 
     @property
     def specs(self) -> list[Spec]:

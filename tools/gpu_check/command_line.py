@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpu_check.operators import OPERATORS, operators_named
 from gpu_check.pack import is_packed, pack
 from gpu_check.runner import Step, run_steps
 from gpu_check.settings import CACHE, PACKAGE, BadInputError, CheckError, Settings, require_binaries
@@ -18,7 +19,7 @@ STEPS = (
     Step("commands", 60, "gpu_check.program_steps:commands"),
     Step("simulator", 80, "gpu_check.with_torch.steps:simulator"),
     Step("graph", 40, "gpu_check.with_torch.steps:graph"),
-    Step("timing", 90, "gpu_check.with_torch.steps:timing"),
+    Step("timing", 90, "gpu_check.with_torch.timing:timing"),
     Step("sanitizer", 70, "gpu_check.program_steps:sanitizer"),
     Step("kernel-tests", 120, "gpu_check.program_steps:kernel_tests"),
 )
@@ -41,6 +42,10 @@ def parser_of(command: str, description: str | None) -> argparse.ArgumentParser:
     default = PACKAGE.parent if is_packed(PACKAGE.parent) else PACKAGE.parent.parent / "build"
     parser.add_argument(
         "--binaries", type=Path, default=default, metavar="DIR", help="a build or packed folder (default: %(default)s)"
+    )
+    names = [operator.name for operator in OPERATORS]
+    parser.add_argument(
+        "--operators", nargs="+", choices=names, metavar="OP", help=f"take only the cases of these: {', '.join(names)}"
     )
     return parser
 
@@ -70,7 +75,7 @@ def run_command(options: argparse.Namespace) -> int:
         raise BadInputError(f"--results is {options.results}, but must be a file in a folder that exists")
     steps = [step for step in STEPS if not options.only or step.name in ("machine", *options.only)]
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as scratch:
-        settings = Settings(options.binaries.resolve(), Path(scratch), options.device, options.arch)
+        settings = Settings(options.binaries.resolve(), Path(scratch), options.device, options.arch, options.operators)
         if (settings.binaries / CACHE).is_dir():
             shutil.copytree(settings.binaries / CACHE, settings.scratch / CACHE)
         results = run_steps(steps, settings, options.budget, options.results)
@@ -83,7 +88,7 @@ def run_command(options: argparse.Namespace) -> int:
 
 def pack_command(options: argparse.Namespace) -> int:
     require_binaries(options.binaries)
-    size = pack(options.binaries, options.folder.resolve(), options.warm)
+    size = pack(options.binaries, options.folder.resolve(), options.warm, operators_named(options.operators))
     print(f"Packed {size / 1e6:.1f} MB. On the machine with the GPU, run: python3 {options.folder}/gpu-check")
     return 0
 

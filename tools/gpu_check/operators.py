@@ -1,5 +1,7 @@
 """The table of operators, and the cases that each is checked and timed on."""
 
+from collections.abc import Collection
+
 from gpu_check.cases import Case, Operator, decode, prefill
 
 PACKED = {"name": "llama3-packed", "op": "attention", "num_heads": 32, "num_kv_heads": 8, "head_dim": 128}
@@ -68,7 +70,6 @@ PARTS = {"name": "merge", "op": "merge_attention", "num_heads": 32, "head_dim": 
 MERGE = Operator(
     torch_module="gpu_check.with_torch.merge",
     small=[Case(PARTS, prefill(3) + prefill(20) + prefill(9, batch=3))],
-    graphs=[],
     timed=[Case(PARTS, prefill(4096, batch=2)), Case(PARTS, prefill(256, batch=8))],
 )
 
@@ -107,4 +108,83 @@ KDA = Operator(
     ],
 )
 
-OPERATORS = (ATTENTION, MERGE, KDA)
+LATENT = {"name": "deepseek-v3", "op": "mla", "num_heads": 128, "scale": 0.13523378, "page_size": 64}
+LATENT_SHARD = LATENT | {"name": "deepseek-v3-of-8", "num_heads": 16}
+FP8_SHARD = LATENT_SHARD | {"name": "deepseek-v3-of-8-fp8", "kv_dtype": "fp8_block"}
+SPARSE = LATENT | {"name": "deepseek-v3.2", "kv_dtype": "fp8_block", "topk": 2048}
+SPARSE_SHARD = LATENT_SHARD | {"name": "sparse-of-8-fp16", "dtype": "fp16", "topk": 2048}
+
+# With 16 heads, a shorter prompt would leave an H100's SMs idle, and so not reach the prefill kernel.
+LONG_MIXED = prefill(270) + prefill(5, after=200) + decode(333)
+
+MLA = Operator(
+    torch_module="gpu_check.with_torch.mla",
+    small=[
+        *(Case(spec, batch) for spec in (LATENT_SHARD, FP8_SHARD) for batch in (LONG_MIXED, DECODES)),
+        Case(SPARSE, decode(2500) + decode(37)),
+        Case(SPARSE_SHARD, prefill(5, after=60) + decode(2500)),
+    ],
+    graphs=[
+        *(
+            [
+                Case(spec, decode(1, batch=3)),
+                Case(spec, decode(20_000) + decode(17) + decode(4096)),
+                Case(spec, prefill(0) + prefill(3, after=700) + prefill(0)),
+            ]
+            for spec in (LATENT_SHARD, SPARSE)
+        ),
+        [Case(FP8_SHARD, LONG_MIXED), Case(FP8_SHARD, decode(9000) + prefill(40, after=2000) + prefill(100))],
+    ],
+    timed=[
+        *(Case(spec, decode(16_384, batch=4)) for spec in (LATENT_SHARD, FP8_SHARD)),
+        *(Case(spec, decode(4096, batch=64)) for spec in (LATENT_SHARD, FP8_SHARD, LATENT)),
+        *(Case(spec, decode(9295, batch=64)) for spec in (SPARSE_SHARD, SPARSE)),
+        Case(LATENT, prefill(1024, after=3072)),
+        Case(SPARSE, prefill(512, after=15_872)),
+    ],
+)
+
+INDEXER = {"name": "deepseek-v3.2-index", "op": "dsa_index", "num_heads": 64, "topk": 2048, "page_size": 64}
+GLM_INDEXER = INDEXER | {"name": "glm-5-index", "num_heads": 32}
+
+# Its selection is also timed alone.
+INDEX_DECODE = Case(INDEXER, decode(9295, batch=64))
+
+# A row of 32K positions or more is selected in slices.
+DSA_INDEX = Operator(
+    torch_module="gpu_check.with_torch.dsa_index",
+    small=[
+        Case(INDEXER, prefill(8, after=2044) + decode(9295) + decode(37)),
+        Case(GLM_INDEXER, decode(33_000)),
+    ],
+    graphs=[
+        [
+            Case(INDEXER, decode(1, batch=3)),
+            Case(INDEXER, decode(160_000) + decode(17) + decode(4096)),
+            Case(INDEXER, prefill(0) + prefill(2, after=3000) + prefill(0)),
+        ],
+    ],
+    timed=[
+        INDEX_DECODE,
+        Case(GLM_INDEXER, INDEX_DECODE.batch),
+        Case(INDEXER, decode(160_000)),
+        Case(INDEXER, prefill(512, after=15_872)),
+    ],
+)
+
+PAGE_OPERATORS = [
+    Operator(small=[Case({"name": op, "op": op, "page_size": 64} | fields, MIXED)])
+    for op, fields in (
+        ("mla_append", {"kv_dtype": "fp8_block"}),
+        ("dsa_append", {}),
+        ("dsa_gather", {}),
+        ("dsa_slots", {}),
+    )
+]
+
+OPERATORS = (ATTENTION, MERGE, KDA, MLA, DSA_INDEX, *PAGE_OPERATORS)
+
+
+def operators_named(names: Collection[str] | None) -> list[Operator]:
+    """None names them all."""
+    return [operator for operator in OPERATORS if names is None or operator.name in names]

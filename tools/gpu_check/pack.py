@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_check.cases import write_spec
+from gpu_check.cases import Operator, write_spec
 from gpu_check.operators import OPERATORS
 from gpu_check.settings import BINARIES, CACHE, PACKAGE, PROGRAM, BadInputError, CheckError
 
@@ -20,9 +20,9 @@ def run_tool(*command: str | Path) -> None:
         raise CheckError(f"{Path(command[0]).name} exited with status {ended.returncode}: {ended.stderr.strip()}")
 
 
-def warm_cache(folder: Path, arches: str) -> None:
+def warm_cache(folder: Path, arches: str, operators: Sequence[Operator]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        specs = [write_spec(spec, Path(scratch)) for operator in OPERATORS for spec in operator.specs]
+        specs = [write_spec(spec, Path(scratch)) for operator in operators for spec in operator.specs]
         run_tool(folder / PROGRAM, "compile", *specs, "--arch", arches, "--cache-dir", folder / CACHE)
 
 
@@ -48,7 +48,13 @@ def check_destination(destination: Path) -> None:
         raise BadInputError(f"packing into {destination} would delete {strangers[0]}; give a new folder")
 
 
-def pack(binaries: Path, destination: Path, warm_arches: str | None, most_bytes: int = MOST_BYTES) -> int:
+def pack(
+    binaries: Path,
+    destination: Path,
+    warm_arches: str | None,
+    operators: Sequence[Operator] = OPERATORS,
+    most_bytes: int = MOST_BYTES,
+) -> int:
     """Returns the folder's size. It appears whole or not at all."""
     check_destination(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +62,7 @@ def pack(binaries: Path, destination: Path, warm_arches: str | None, most_bytes:
         folder = Path(staging) / "pack"
         gather(binaries, folder)
         if warm_arches:
-            warm_cache(folder, warm_arches)
+            warm_cache(folder, warm_arches, operators)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         if size >= most_bytes:
             raise CheckError(f"the packed folder would hold {size:,} bytes, but must stay under {most_bytes:,}")

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from gpu_check.cases import Case, write_spec
-from gpu_check.operators import OPERATORS
+from gpu_check.operators import operators_named
 from gpu_check.programs import Outcome, kernelgen_json, parallel_programs, run_program
 from gpu_check.results import Check, attempt, tail, verdict
 from gpu_check.runner import Job
@@ -22,7 +22,7 @@ SANITIZER_SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d+) .*")
 
 
 def small_cases(job: Job) -> list[Case]:
-    cases = [case for operator in OPERATORS for case in operator.small]
+    cases = [case for operator in operators_named(job.settings.operators) for case in operator.small]
     return [case.shrunk() for case in cases] if job.settings.rehearsal else cases
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Settings:
     scratch: Path
     device: str  # "cuda:N" or "sim"
     arch: str | None  # None: the GPU's own
+    operators: Collection[str] | None = None  # None: all
 
     @property
     def rehearsal(self) -> bool:

@@ -9,13 +9,15 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from gpu_check import pack
-from gpu_check.cases import Case, Room, decode, prefill
+from gpu_check.cases import Case, Room, decode, prefill, write_spec
 from gpu_check.command_line import STEPS
+from gpu_check.operators import OPERATORS
 from gpu_check.runner import Step, run_steps, time_limit
 from gpu_check.settings import KERNEL_TESTS, LIBRARY, PACKAGE, PROGRAM, CheckError, Settings
 
@@ -131,7 +133,28 @@ class OtherPrograms(InScratchFolder):
         self.assertEqual((checks[-1]["status"], checks[-1]["summary"]), ("failed", "no test ran"))
 
 
-class Cases(unittest.TestCase):
+class Cases(InScratchFolder):
+    def plan_of(self, case: Case) -> Any:
+        """On an H100. Nothing is compiled or allocated."""
+        flags = ["--shape", case.shape, "--no-compile", "--cache-dir", str(self.folder)]
+        command = Settings(BUILD, self.folder, "sim", "sm_90a").command("explain", write_spec(case.spec, self.folder))
+        run = subprocess.run(command + flags, capture_output=True, text=True, check=False)
+        self.assertEqual(run.returncode, 0, f"{case.name}: {run.stderr}")
+        return json.loads(run.stdout)
+
+    def test_every_case_can_be_planned_and_the_small_ones_launch_every_kernel(self) -> None:
+        for operator in OPERATORS:
+            with self.subTest(operator.name):
+                small = [self.plan_of(case) for case in operator.small]
+                others = [self.plan_of(case) for case in chain(operator.timed, *operator.graphs)]
+                launched = {launch["name"] for plan in small for launch in plan["launches"]}
+                self.assertEqual(launched, {kernel["name"] for plan in small + others for kernel in plan["kernels"]})
+
+    def test_a_shrunk_case_still_has_positions_to_leave_out(self) -> None:
+        for batch in (prefill(4096), decode(9295)):
+            shrunk = Case({"topk": 2048}, batch).shrunk()
+            self.assertLess(shrunk.spec["topk"], shrunk.batch[0].kv)
+
     def test_shapes_and_room(self) -> None:
         mixed = Case({}, prefill(5, after=200) + decode(9000, batch=4))
         self.assertEqual(mixed.shape, "q=5,kv=205+batch=4,q=1,kv=9000")
@@ -141,17 +164,24 @@ class Cases(unittest.TestCase):
 
 class Packing(InScratchFolder):
     def test_a_pack_runs_from_anywhere_with_no_compiler(self) -> None:
-        self.assertEqual(self.gpu_check("pack", "packed", "--binaries", BUILD, "--warm", "sm_90a").stderr, "")
+        # These two have one small kernel each.
+        operators = ["--operators", "merge_attention", "dsa_slots"]
+        packing = self.gpu_check("pack", "packed", "--binaries", BUILD, "--warm", "sm_90a", *operators)
+        self.assertEqual(packing.stderr, "")
         moved = (self.folder / "packed").rename(self.folder / "moved")
         self.assertFalse((moved / LIBRARY).is_symlink())
         self.assertLess((moved / PROGRAM).stat().st_size, (BUILD / PROGRAM).stat().st_size)
         with mock.patch.dict(os.environ, KERNELGEN_NO_COMPILE="1"):
-            arguments = ["--device", "sim", "--only", "commands", "sanitizer", "--results", str(self.results)]
-            run = self.gpu_check(*arguments, entry=moved / "gpu-check")
+            arguments = ["--device", "sim", "--only", "commands", "sanitizer"]
+            run = self.gpu_check(*arguments, *operators, "--results", self.results, entry=moved / "gpu-check")
+            unwarmed = self.gpu_check(*arguments, "--operators", "dsa_gather", entry=moved / "gpu-check")
         self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
+        self.assertEqual(unwarmed.returncode, 1)
+        self.assertRegex(unwarmed.stdout, "FAILED +dsa_gather")
         machine, commands, sanitizer = self.read_results()["steps"]
         self.assertEqual(machine["checks"][1]["figures"]["target"]["arch"], "sm_90a")
         self.assertEqual((commands["status"], sanitizer["status"]), ("passed", "skipped"))
+        self.assertEqual([check["name"].split()[0] for check in commands["checks"]], ["merge", "dsa_slots"])
         self.assertNotIn("_us", self.results.read_text(encoding="utf-8"))
 
     def test_a_pack_that_is_too_large_leaves_the_earlier_one(self) -> None:
@@ -169,6 +199,7 @@ class Packing(InScratchFolder):
             (["--binaries", "."], "lacks bin/kernelgen, bin/kernel_tests, lib/libkernelgen.so"),
             (["--binaries", BUILD, "--results", "absent/file"], "must be a file in a folder that exists"),
             (["--device", "gpu"], "must be cuda, cuda:N or sim"),
+            (["--operators", "dsa"], "invalid choice: 'dsa'"),
             (["--budget", "0"], "seconds above 0"),
         ):
             run = self.gpu_check(*arguments)

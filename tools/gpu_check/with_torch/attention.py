@@ -11,8 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from gpu_check.cases import Case, Room, Spec
 from gpu_check.with_torch import variants
+from gpu_check.with_torch.compare import Measure, relative_error
 from gpu_check.with_torch.library import Tensors
-from gpu_check.with_torch.tensors import dtype_of, offsets, random_rows
+from gpu_check.with_torch.pages import shuffled_pages, slots_of
+from gpu_check.with_torch.tensors import dtype_of, offsets, random_rows, with_padding
 
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
@@ -22,13 +24,12 @@ def tolerances(spec: Spec) -> dict[str, float]:
     return {"out": 6e-3 if dtype_of(spec) == torch.bfloat16 else 1.5e-3, "lse": 1e-3}
 
 
+def error_measure(_case: Case, _tensors: Tensors) -> Measure:
+    return relative_error
+
+
 def random_heads(spec: Spec, heads: int, used: int, rows: int) -> torch.Tensor:
     return random_rows(spec, (heads, spec["head_dim"]), used, rows)
-
-
-def slots_of(table_row: torch.Tensor, length: int, page_size: int) -> torch.Tensor:
-    positions = torch.arange(length, device=table_row.device)
-    return table_row[positions // page_size].long() * page_size + positions % page_size
 
 
 def csr_tables(table: torch.Tensor, seq_lens: torch.Tensor, page_size: int) -> Tensors:
@@ -47,14 +48,9 @@ def pages_by_sequence(tensors: Tensors) -> list[torch.Tensor]:
 
 
 def paged_keys(case: Case, room: Room) -> Tensors:
-    """Pages are shuffled. Unused slots hold NaN, and unused table entries -1."""
+    """Unused slots hold NaN."""
     page_size, heads = case.spec["page_size"], case.spec["num_kv_heads"]
-    lengths = [kv for _, kv in case.batch]
-    width = math.ceil(room.kv_len / page_size)
-    table = torch.randperm(room.sequences * width, dtype=torch.int32).view(room.sequences, width)
-    slots = torch.cat([slots_of(row, length, page_size) for row, length in zip(table, lengths, strict=True)])
-    seq_lens = torch.tensor(lengths, dtype=torch.int32)
-    table[torch.arange(width) * page_size >= seq_lens[:, None]] = -1
+    table, seq_lens, slots = shuffled_pages(case, room)
 
     def cache() -> torch.Tensor:
         rows = random_heads(case.spec, heads, len(slots), len(slots))
@@ -116,11 +112,7 @@ def unfused(case: Case, tensors: Tensors, dtype: torch.dtype) -> Callable[[], Te
 
 
 def reference(case: Case, tensors: Tensors) -> Tensors:
-    expected = {}
-    for name, rows in unfused(case, tensors, torch.float64)().items():
-        expected[name] = torch.full_like(tensors[name], math.nan, dtype=torch.float64)
-        expected[name][: len(rows)] = rows
-    return expected
+    return with_padding(unfused(case, tensors, torch.float64)(), tensors)
 
 
 def rivals(case: Case, tensors: Tensors) -> dict[str, Callable[[], Tensors]]:

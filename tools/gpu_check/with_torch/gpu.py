@@ -1,5 +1,7 @@
 """The code that only a GPU reaches. A rehearsal cannot try it, so keep it short."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -37,3 +39,20 @@ def cold_microseconds(call: Callable[[], object]) -> list[float]:
         end.record()
     torch.cuda.synchronize()
     return [1000 * start.elapsed_time(end) for start, end in events[WARM_UPS:]]
+
+
+def kernel_microseconds(call: Callable[[], object]) -> dict[str, float]:
+    """What each kernel takes of one call, without the gaps between kernels. Empty where the GPU cannot be profiled."""
+    for _ in range(WARM_UPS):
+        call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(SAMPLES):
+            call()
+        torch.cuda.synchronize()
+    runs = defaultdict(list)
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            runs[event.name].append(event.time_range.elapsed_us())
+    # A kernel may run several times in a call, on unequal work, and the profiler may lose a record.
+    return {name: statistics.mean(times) * round(len(times) / SAMPLES) for name, times in runs.items()}

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import silu, softplus
 
 from gpu_check.cases import Case, Room, Spec
+from gpu_check.with_torch.compare import Measure, relative_error
 from gpu_check.with_torch.fla_layer import FlaLayer
 from gpu_check.with_torch.library import Tensors
 from gpu_check.with_torch.tensors import dtype_of, offsets, random_rows
@@ -20,6 +21,10 @@ GATES = {"sigmoid": torch.sigmoid, "silu": silu}
 def tolerances(_spec: Spec) -> dict[str, float]:
     """Of the RMS error, relative to the RMS value."""
     return {"out": 1e-2, "state": 1e-2, "conv_state": 0}
+
+
+def error_measure(_case: Case, _tensors: Tensors) -> Measure:
+    return relative_error
 
 
 def value_heads(spec: Spec) -> int:

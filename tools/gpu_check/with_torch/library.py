@@ -15,7 +15,7 @@ from gpu_check.settings import CheckError
 Tensors = Mapping[str, torch.Tensor]
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-TYPE_CODES = {torch.int32: 0, torch.int64: 0, torch.float16: 2, torch.float32: 2, torch.bfloat16: 4}
+TYPE_CODES = {torch.int32: 0, torch.int64: 0, torch.uint8: 1, torch.float16: 2, torch.float32: 2, torch.bfloat16: 4}
 
 
 class Device(ctypes.Structure):

@@ -8,12 +8,17 @@ import torch
 
 from gpu_check.cases import Case, Room, Spec
 from gpu_check.with_torch import attention
+from gpu_check.with_torch.compare import Measure, relative_error
 from gpu_check.with_torch.library import Tensors
 from gpu_check.with_torch.tensors import dtype_of
 
 
 def tolerances(spec: Spec) -> dict[str, float]:
     return attention.tolerances(spec)
+
+
+def error_measure(_case: Case, _tensors: Tensors) -> Measure:
+    return relative_error
 
 
 def random_tensors(case: Case, room: Room) -> Tensors:
