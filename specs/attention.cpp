@@ -101,6 +101,10 @@ void check_combinations(const SpecFields& fields, const AttentionSpec& spec) {
     fields.refuse_spec(formatted(R"("tree_mask" cannot go with "{}": a token's position is not its depth in the tree)",
                                  spec.sliding_window ? "sliding_window" : "alibi"));
   }
+  if (spec.softcap && spec.scale != 0 && !std::isnormal(spec.scale / *spec.softcap)) {
+    fields.refuse_spec(formatted(R"("scale" is {} and "softcap" is {}, but their ratio must be normal in fp32)",
+                                 spec.scale, *spec.softcap));
+  }
   if (spec.batch_invariant) {
     check_invariance(fields, "mask", spec.mask);
     check_invariance(fields, "score", spec.score);

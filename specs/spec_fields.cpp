@@ -53,7 +53,7 @@ std::string_view translated(std::span<const NamePair> pairs, std::string_view na
 std::string excerpt(const json& value) {
   constexpr std::size_t kLongest = 60;
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  return text.size() <= kLongest ? text : formatted("{}...", std::string_view(text).substr(0, kLongest));
 }
 
 std::string one_of(std::span<const std::string_view> choices) {

@@ -20,8 +20,8 @@ LaunchBlock plan_for(const DsaGatherSpec& spec, const Machine& machine, const Ca
 LaunchBlock plan_for(const DsaSlotsSpec& spec, const Machine& machine, const CallView& call);
 
 template <class Op>
-requires std::same_as<Op, DsaAppendSpec> || std::same_as<Op, DsaGatherSpec> || std::same_as<Op, DsaSlotsSpec>
-    std::uint64_t workspace_bound_for(const Op& /*spec*/, const Machine& /*machine*/, const CallLimits& /*limits*/) {
+  requires std::same_as<Op, DsaAppendSpec> || std::same_as<Op, DsaGatherSpec> || std::same_as<Op, DsaSlotsSpec>
+std::uint64_t workspace_bound_for(const Op& /*spec*/, const Machine& /*machine*/, const CallLimits& /*limits*/) {
   return 0;
 }
 

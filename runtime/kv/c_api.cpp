@@ -20,13 +20,13 @@ namespace kernelgen {
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_layer> = offsetof(kernelgen_kv_layer, window) + sizeof(std::int64_t);
 template <>
-constexpr std::size_t kFirstSize<kernelgen_kv_pool_options> = offsetof(kernelgen_kv_pool_options, budget_bytes) +
-                                                              sizeof(std::int64_t);
+constexpr std::size_t kFirstSize<kernelgen_kv_pool_options> =
+    offsetof(kernelgen_kv_pool_options, budget_bytes) + sizeof(std::int64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_usage> = offsetof(kernelgen_kv_usage, growths) + sizeof(std::int64_t);
 template <>
-constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> = offsetof(kernelgen_kv_cache_options, rewind_margin) +
-                                                               sizeof(std::int64_t);
+constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> =
+    offsetof(kernelgen_kv_cache_options, rewind_margin) + sizeof(std::int64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_step> = offsetof(kernelgen_kv_step, flags) + sizeof(std::uint64_t);
 

@@ -1,11 +1,11 @@
 # Runs any operator on the device under test. The runtime's tests use it too.
-kernelgen_library(test_rig SOURCES editable_call.cpp placements.cpp rig.cpp USES kernelgen_harness GTest::gmock)
+kernelgen_library(test_rig SOURCES editable_call.cpp garbage.cpp placements.cpp rig.cpp USES kernelgen_harness GTest::gmock)
 
 # It reads no file of the source tree, so it can be carried to a machine with a GPU.
 kernelgen_test(kernel
   SOURCES
     attention_invariance_test.cpp attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp
-    attention_variants_test.cpp attention_work_test.cpp kda_memory_test.cpp kda_values_test.cpp kv_ops_test.cpp
-    merge_test.cpp
+    attention_variants_test.cpp attention_work_test.cpp dsa_cache_test.cpp dsa_index_test.cpp kda_memory_test.cpp
+    kda_values_test.cpp kv_ops_test.cpp merge_test.cpp mla_test.cpp
   USES kernelgen_test_rig
   LABEL kernels)

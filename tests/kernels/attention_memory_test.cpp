@@ -62,12 +62,8 @@ TEST(AttentionViews, OutputsAndTheTableMayHaveGaps) {
 
 TEST(AttentionViews, StridesMayBeNegative) {
   for (const std::string& json : {paged_attention(), packed_attention()}) {
-    check_on_every_route(json, [&](const TensorSet& inputs) {
-      const TensorSet tensors = harness::with_outputs(parse_spec(json), inputs);
-      std::vector<Pool> pools;
-      for (const auto& entry : tensors) pools.push_back({reversed(tensors, entry.first)});
-      return pools;
-    });
+    const Rig rig(json);
+    for (const std::string_view workload : kEveryRoute) check_reversed(rig, workload);
   }
 }
 
@@ -83,18 +79,8 @@ TEST(AttentionViews, LseMayBeLeftOut) {
 }
 
 TEST(AttentionViews, APageMayLieBeyond32BitsOfElements) {
-  constexpr std::int64_t kSkippedPages = (std::int64_t{1} << 32) / kPage + 5;
   const Rig rig(paged_attention());
-  for (const std::string_view workload : kEveryRoute) {
-    const TensorSet inputs = rig.random_inputs(workload);
-    TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
-    HostTensor& table = tensors.at("block_table");
-    for (std::int64_t i = 0; i < table.element_count(); ++i) {
-      if (table.get(i) >= 0) table.set(i, table.get(i) + kSkippedPages);
-    }
-    run_with_far_caches(rig, tensors, kSkippedPages);
-    rig.expect_right(inputs, tensors);
-  }
+  for (const std::string_view workload : kEveryRoute) check_with_far_pages(rig, workload, kPage, 16);
 }
 
 // Calls with no sequences launch nothing, but each table width is a shape of its own.

@@ -11,7 +11,6 @@ namespace kernelgen {
 namespace {
 
 using harness::HostTensor;
-using harness::Random;
 using harness::TensorSet;
 
 constexpr int kKeys = 640;
@@ -111,45 +110,26 @@ TEST(AttentionBits, DoNotDependOnWhatTheWorkspaceHeld) {
   }
 }
 
-// The simulator faults on any access outside the call's tensors.
-void run_with_garbage(const Rig& rig, std::string_view spoilt, bool may_race,
-                      std::string_view workload = "kv=70+q=40,kv=48+q=0,kv=5+q=6,kv=33,pad=2") {
-  const TensorSet valid = rig.random_inputs(workload);
-  Random random(quick_hash(spoilt));
-  for (int round = 0; round < 45; ++round) {
-    TensorSet inputs = valid;
-    HostTensor& garbage = inputs.at(std::string(spoilt));
-    spoil(garbage, random);
-    try {
-      rig.run(inputs, {.max_q_len = std::array{0, 1, 8}[round % 3]});
-    } catch (const Error& error) {
-      const bool is_race_on_output =
-          testing::Value(error.what(), testing::ContainsRegex("race between blocks: [^(]* of (out|lse) "));
-      EXPECT_TRUE(may_race && is_race_on_output) << spoilt << " = " << joined(garbage.values()) << ": " << error.what();
-    }
-  }
-}
-
 TEST(AttentionGarbage, InLengthsAndPagesNeverStrays) {
   const Rig paged(paged_attention());
-  run_with_garbage(paged, "seq_lens", false);
-  run_with_garbage(paged, "block_table", false);
-  run_with_garbage(Rig(packed_attention()), "cu_seqlens_k", false);
+  run_with_garbage(paged, "seq_lens", kNoRaces);
+  run_with_garbage(paged, "block_table", kNoRaces);
+  run_with_garbage(Rig(packed_attention()), "cu_seqlens_k", kNoRaces);
 }
 
 TEST(AttentionGarbage, InCsrTablesAndTreesNeverStrays) {
   const Rig rig(csr_tree_attention());
   for (const char* name : {"kv_indptr", "kv_indices", "kv_last_page_len", "tree_mask"}) {
-    run_with_garbage(rig, name, false);
+    run_with_garbage(rig, name, kNoRaces);
   }
   // Wrong offsets give a sequence more tokens than a tree has bits.
-  run_with_garbage(rig, "cu_seqlens_q", true, "q=60,kv=70+q=30,kv=100+kv=5,pad=2");
+  run_with_garbage(rig, "cu_seqlens_q", "out|lse", "q=60,kv=70+q=30,kv=100+kv=5,pad=2");
 }
 
 // Sequences whose rows overlap write the same outputs.
 TEST(AttentionGarbage, InQueryOffsetsMayRaceButNeverStrays) {
-  run_with_garbage(Rig(paged_attention()), "cu_seqlens_q", true);
-  run_with_garbage(Rig(bidirectional_attention()), "cu_seqlens_q", true);
+  run_with_garbage(Rig(paged_attention()), "cu_seqlens_q", "out|lse");
+  run_with_garbage(Rig(bidirectional_attention()), "cu_seqlens_q", "out|lse");
 }
 
 }  // namespace

@@ -13,14 +13,6 @@ constexpr double kHeads = 8;
 constexpr double kKvHeads = 2;
 constexpr double kHeadDim = 128;
 
-void expect_no_spills(const std::string& spec, std::string_view target) {
-  const Rig rig(spec, {.target = target});
-  for (const KernelReport& report : rig.op().compile(rig.target())) {
-    EXPECT_EQ(report.kernel->resources.spill_bytes, 0) << report.kernel->name << " of " << spec;
-    EXPECT_LE(report.shared_bytes, rig.target().max_shared_bytes) << report.kernel->name;
-  }
-}
-
 class AttentionSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(AttentionSpills, NoneAtTheUsualHeadSizes) {

@@ -1,27 +1,20 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <limits>
+#include <string_view>
 
+#include "tests/kernels/rig.h"
 #include "tools/harness/random.h"
 
 namespace kernelgen {
 
 // Replaces some of an index tensor's values with extreme, arbitrary or nearly right ones.
-inline void spoil(harness::HostTensor& tensor, harness::Random& random) {
-  constexpr std::int64_t kMost = std::numeric_limits<std::int32_t>::max();
-  for (auto left = random.integer(1, 3); left > 0; --left) {
-    const std::int64_t index = random.integer(0, tensor.element_count() - 1);
-    const std::array<std::int64_t, 7> values = {-1,
-                                                kMost,
-                                                -kMost - 1,
-                                                random.integer(-kMost, kMost),
-                                                random.integer(0, 40),
-                                                random.integer(0, 400),
-                                                tensor.get_integer(index) % 1000 + 1};
-    tensor.set(index, values[random.integer(0, values.size() - 1)]);
-  }
-}
+void spoil(harness::HostTensor& tensor, harness::Random& random);
+
+inline constexpr std::string_view kNoRaces = "no tensor";
+
+// Runs many calls with one tensor spoilt, and fails if the simulator sees a stray access. Blocks may race on the
+// tensors whose names match `racing`.
+void run_with_garbage(const Rig& rig, std::string_view spoilt, std::string_view racing,
+                      std::string_view workload = "kv=70+q=40,kv=48+q=0,kv=5+q=6,kv=33,pad=2", int rounds = 45);
 
 }  // namespace kernelgen

@@ -109,7 +109,7 @@ TEST(KdaGraph, ReplaysWithTheTokensDealtOutAnew) {
 }
 
 // The simulator faults on any access outside the call's tensors. Sequences that share rows or a slot race on them.
-void run_with_garbage(const RoutedRig& rig, std::string_view workload, const std::string& spoilt) {
+void run_kda_with_garbage(const RoutedRig& rig, std::string_view workload, const std::string& spoilt) {
   const TensorSet valid = rig.random_inputs(workload);
   harness::Random random(quick_hash(spoilt));
   for (int round = 0; round < 12; ++round) {
@@ -126,11 +126,11 @@ void run_with_garbage(const RoutedRig& rig, std::string_view workload, const std
 
 TEST(KdaGarbage, MayRaceButNeverStrays) {
   for (const char* spoilt : {"cu_seqlens", "state_indices"}) {
-    on_every_route(kda_spec(kKimiLayer), [&](const RoutedRig& rig) { run_with_garbage(rig, kKdaBatch, spoilt); });
+    on_every_route(kda_spec(kKimiLayer), [&](const RoutedRig& rig) { run_kda_with_garbage(rig, kKdaBatch, spoilt); });
   }
   const RoutedRig speculative(kda_spec(kKimiLayer, kSpeculative), kDecodeRoute);
   for (const char* spoilt : {"cu_seqlens", "state_indices", "num_accepted"}) {
-    run_with_garbage(speculative, "q=4+q=0+q=2+q=3,pad=9", spoilt);
+    run_kda_with_garbage(speculative, "q=4+q=0+q=2+q=3,pad=9", spoilt);
   }
 }
 
@@ -151,11 +151,7 @@ class KdaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(KdaSpills, NoneAtHeadSize128) {
   for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative)}) {
-    const Rig rig(spec, {.target = GetParam()});
-    for (const KernelReport& report : rig.op().compile(rig.target())) {
-      EXPECT_EQ(report.kernel->resources.spill_bytes, 0) << report.kernel->name;
-      EXPECT_LE(report.shared_bytes, rig.target().max_shared_bytes) << report.kernel->name;
-    }
+    expect_no_spills(spec, GetParam());
   }
 }
 

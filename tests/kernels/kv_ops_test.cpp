@@ -115,15 +115,7 @@ TEST(KvOps, CachesMayBeInterleavedWithHeadsBeforeTokens) {
 }
 
 TEST(KvOps, ASlotMayLieBeyond32BitsOfElements) {
-  constexpr std::int64_t kPage = 12 * 2 * 128;
-  constexpr std::int64_t kSkippedPages = (std::int64_t{1} << 32) / kPage + 5;
-  const Rig rig(cache_spec("append"));
-  const TensorSet inputs = rig.random_inputs("q=9");
-  TensorSet tensors = inputs;
-  HostTensor& slots = tensors.at("slot_mapping");
-  for (std::int64_t i = 0; i < slots.size(0); ++i) slots.set(i, slots.get(i) + 12 * kSkippedPages);
-  run_with_far_caches(rig, tensors, kSkippedPages);
-  rig.expect_right(inputs, tensors);
+  check_with_far_pages(Rig(cache_spec("append")), "q=9", 12 * 2 * 128, 12);
 }
 
 // With no check of the metadata, an index out of range counts as padding. 2^32 must not wrap round to 0.

@@ -1,5 +1,6 @@
 // merge_attention against the reference, and against attention in one pass.
 
+#include <bit>
 #include <limits>
 
 #include "tests/kernels/attention_specs.h"
@@ -49,17 +50,34 @@ TEST(Merge, LsesMayLieFarFromZeroAndFromEachOther) {
 
 TEST(Merge, TakesAnyStrides) {
   const Rig rig(kMerge);
-  const TensorSet inputs = rig.random_inputs(kRaggedParts);
-  const TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
-  std::vector<Pool> backwards;
-  for (const auto& entry : tensors) backwards.push_back({reversed(tensors, entry.first)});
-  check_placed(rig, inputs, backwards);
+  check_reversed(rig, kRaggedParts);
   // The six parts of a head vector lie side by side.
-  check_placed(rig, inputs,
+  check_placed(rig, rig.random_inputs(kRaggedParts),
                {{{"parts", 8, {72, 3 * 6 * 72, 6 * 72, 1}}},
                 {{"part_lses", 1, {3, 19, 1}}},
                 {{"out", 8, {72, 32 * 72, 1}}},
                 {{"lse", 1, {5, 1}}}});
+}
+
+TEST(Merge, PartsMayLieBeyond32BitsOfElementsApart) {
+  constexpr std::uint64_t kGapBytes = std::uint64_t{1} << 34;
+  const Rig rig(kMerge);
+  const TensorSet inputs = rig.random_inputs("q=4+q=7");
+  TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
+  harness::StagedCall staged = rig.stage(tensors);
+  const HostTensor first = gathered(inputs.at("parts"), {0});
+  const HostTensor second = gathered(inputs.at("parts"), {1});
+  const FarMapping first_mapping(staged, kGapBytes, first);
+  const FarMapping second_mapping(staged, kGapBytes, second);
+  EditableCall apart(staged.call());
+  apart["parts"].tensor.data = first_mapping.start();
+  apart["parts"].tensor.byte_offset = kGapBytes;
+  apart["parts"].strides[0] =
+      (std::bit_cast<std::int64_t>(second_mapping.start()) - std::bit_cast<std::int64_t>(first_mapping.start())) /
+      bytes_of(first.dtype());
+  rig.op().launch(apart.call);
+  staged.finish();
+  rig.expect_right(inputs, tensors);
 }
 
 TEST(Merge, LseMayBeLeftOut) {

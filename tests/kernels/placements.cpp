@@ -137,12 +137,22 @@ FarMapping::~FarMapping() {
   EXPECT_EQ(driver_.address_free(start_, end_), CUDA_SUCCESS);
 }
 
-void run_with_far_caches(const Rig& rig, harness::TensorSet& tensors, std::int64_t skipped_pages) {
+void check_with_far_pages(const Rig& rig, std::string_view workload, std::int64_t page_elements,
+                          std::int64_t page_size) {
+  const std::int64_t skipped_pages = (std::int64_t{1} << 32) / page_elements + 5;
+  const TensorSet inputs = rig.random_inputs(workload);
+  TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
+  const bool has_table = tensors.contains("block_table");
+  HostTensor& places = tensors.at(has_table ? "block_table" : "slot_mapping");
+  for (std::int64_t i = 0; i < places.element_count(); ++i) {
+    if (places.get(i) >= 0) places.set(i, places.get(i) + skipped_pages * (has_table ? 1 : page_size));
+  }
+
   harness::StagedCall staged = rig.stage(tensors);
   EditableCall far(staged.call());
   std::map<std::string, FarMapping> mappings;
-  for (const char* name : {"k_cache", "v_cache"}) {
-    const harness::HostTensor& cache = tensors.at(name);
+  for (const auto& [name, cache] : tensors) {
+    if (!name.ends_with("_cache")) continue;
     const std::uint64_t unmapped_bytes = skipped_pages * cache.stride(0) * bytes_of(cache.dtype());
     far[name].tensor.data = mappings.try_emplace(name, staged, unmapped_bytes, cache).first->second.start();
     far[name].sizes[0] += skipped_pages;
@@ -150,6 +160,16 @@ void run_with_far_caches(const Rig& rig, harness::TensorSet& tensors, std::int64
   rig.op().launch(far.call);
   staged.finish();
   for (const auto& [name, mapping] : mappings) mapping.download(tensors.at(name), staged.stream());
+  rig.expect_right(inputs, tensors);
+}
+
+void check_reversed(const Rig& rig, std::string_view workload) {
+  SCOPED_TRACE(workload);
+  const TensorSet inputs = rig.random_inputs(workload);
+  const TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
+  std::vector<Pool> pools;
+  for (const auto& entry : tensors) pools.push_back({reversed(tensors, entry.first)});
+  check_placed(rig, inputs, pools);
 }
 
 }  // namespace kernelgen

@@ -47,7 +47,11 @@ class FarMapping {
   std::uint64_t end_ = 0;
 };
 
-// Runs the call with `skipped_pages` unmapped pages before those of k_cache and v_cache. Its indices must count them.
-void run_with_far_caches(const Rig& rig, harness::TensorSet& tensors, std::int64_t skipped_pages);
+// Checks a call whose block table or slots lead more than 2^32 elements into its caches.
+void check_with_far_pages(const Rig& rig, std::string_view workload, std::int64_t page_elements,
+                          std::int64_t page_size);
+
+// Checks a call with every tensor reversed.
+void check_reversed(const Rig& rig, std::string_view workload);
 
 }  // namespace kernelgen

@@ -84,6 +84,14 @@ void expect_agreement(const std::vector<harness::ExpectedTensor>& expected, cons
   EXPECT_THAT(harness::compare(expected, outputs).faults(), testing::IsEmpty());
 }
 
+void expect_no_spills(std::string_view spec_json, std::string_view target) {
+  const Rig rig(spec_json, {.target = target});
+  for (const KernelReport& report : rig.op().compile(rig.target())) {
+    EXPECT_EQ(report.kernel->resources.spill_bytes, 0) << report.kernel->name << " of " << spec_json;
+    EXPECT_LE(report.shared_bytes, rig.target().max_shared_bytes) << report.kernel->name;
+  }
+}
+
 void upload(const harness::StagedCall& staged, const std::string& name, const harness::HostTensor& values) {
   const Driver& driver = staged.stream().driver();
   const auto address = reinterpret_cast<CUdeviceptr>(EditableCall(staged.call())[name].tensor.data);

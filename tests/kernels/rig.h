@@ -63,6 +63,9 @@ class Rig {
 
 void expect_agreement(const std::vector<harness::ExpectedTensor>& expected, const harness::TensorSet& outputs);
 
+// Also checks that each kernel's shared memory fits the target.
+void expect_no_spills(std::string_view spec_json, std::string_view target);
+
 // Overwrites the device's copy of a staged tensor.
 void upload(const harness::StagedCall& staged, const std::string& name, const harness::HostTensor& values);
 

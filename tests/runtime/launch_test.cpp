@@ -213,7 +213,7 @@ class DsaDecodeStep : public testing::Test {
     static Cost counts;
     return counts;
   }
-  template <int Cost::*kCounter>
+  template <int Cost::* kCounter>
   static CUresult count() {
     ++(cost().*kCounter);
     return CUDA_SUCCESS;

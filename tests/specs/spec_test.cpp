@@ -99,6 +99,8 @@ TEST(Spec, NamesWhatIsWrongWithAVariant) {
       {R"("tree_mask": true, "alibi": true)", R"("tree_mask" cannot go with "alibi")"},
       {R"("batch_invariant": true, "mask": "q_len > 1")", R"("batch_invariant" is true, but "mask" reads q_len)"},
       {R"("batch_invariant": true, "score": "kv_len")", R"("batch_invariant" is true, but "score" reads kv_len)"},
+      {R"("softcap": 3e38, "scale": 1e-6)", R"("scale" is 1e-06 and "softcap" is 3e+38, but their ratio must be)"},
+      {R"("softcap": 1e-30, "scale": 1e30)", R"("scale" is 1e+30 and "softcap" is 1e-30, but their ratio must be)"},
       {R"("mask": true)", R"("mask" is true, but must be an expression in a string)"},
       {R"("score": "1 +")", "\"score\", character 4: expected a value, but the expression ends\n  1 +\n     ^"},
       {R"("inputs": ["a"])", R"("inputs" is ["a"], but must be an object such as {"name": "int32"})"},

@@ -85,7 +85,8 @@ class Reference {
         inputs_(inputs),
         offsets_(inputs.at("cu_seqlens_q")),
         filter_(spec, inputs),
-        out_(zero_rows("out", inputs, {spec.num_heads, spec.v_head_dim}, ErrorMeasure::kRelativeRms, rms_tolerance(spec.dtype))),
+        out_(zero_rows("out", inputs, {spec.num_heads, spec.v_head_dim}, ErrorMeasure::kRelativeRms,
+                       rms_tolerance(spec.dtype))),
         lse_(zero_rows("lse", inputs, {spec.num_heads}, ErrorMeasure::kLogarithm, kLogarithmTolerance)) {
     if (spec.score) score_.emplace(*spec.score, input_words(spec, inputs));
   }

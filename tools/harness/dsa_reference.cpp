@@ -31,7 +31,8 @@ void apply_hadamard(Block& values) {
   for (int bit = 1; bit < kHeadDim; bit *= 2) {
     for (int low = 0; low < kHeadDim; ++low) {
       if ((low & bit) != 0) continue;
-      std::tie(values[low], values[low + bit]) = std::pair(values[low] + values[low + bit], values[low] - values[low + bit]);
+      std::tie(values[low], values[low + bit]) =
+          std::pair(values[low] + values[low + bit], values[low] - values[low + bit]);
     }
   }
   for (double& value : values) value /= std::sqrt(kHeadDim);

@@ -17,7 +17,8 @@ constexpr double kLogitDeviation = 2;
 constexpr double kMostQueryDeviation = 8;
 
 double query_deviation(const MlaSpec& spec) {
-  return kLogitDeviation / std::max(std::abs(spec.scale) * std::sqrt(spec.width()), kLogitDeviation / kMostQueryDeviation);
+  return kLogitDeviation /
+         std::max(std::abs(spec.scale) * std::sqrt(spec.width()), kLogitDeviation / kMostQueryDeviation);
 }
 
 Sizes cache_sizes(const LatentFormat& format, int64_t pages) {
@@ -105,8 +106,9 @@ TensorSet random_inputs(const MlaAppendSpec& spec, const Workload& workload, Ran
   TensorSet inputs;
   inputs.emplace("kv", uneven_rows(random, spec.dtype, workload, spec.width()));
   inputs.emplace("slot_mapping", random_slot_mapping(random, workload, spec.page_size));
-  inputs.emplace("kv_cache", spec.fp8_block ? random_bytes(random, cache_sizes(spec, pages))
-                                            : random_rows(random, spec.dtype, pages, 0, {spec.page_size, spec.width()}));
+  inputs.emplace("kv_cache", spec.fp8_block
+                                 ? random_bytes(random, cache_sizes(spec, pages))
+                                 : random_rows(random, spec.dtype, pages, 0, {spec.page_size, spec.width()}));
   return inputs;
 }
 

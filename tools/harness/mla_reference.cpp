@@ -61,7 +61,8 @@ class Reference {
   Reference(const MlaSpec& spec, const TensorSet& inputs)
       : spec_(spec),
         inputs_(inputs),
-        out_(zero_rows("out", inputs, {spec.num_heads, spec.kv_lora_rank}, ErrorMeasure::kRelativeRms, rms_tolerance(spec.dtype))),
+        out_(zero_rows("out", inputs, {spec.num_heads, spec.kv_lora_rank}, ErrorMeasure::kRelativeRms,
+                       rms_tolerance(spec.dtype))),
         lse_(zero_rows("lse", inputs, {spec.num_heads}, ErrorMeasure::kLogarithm, kLogarithmTolerance)) {}
 
   std::vector<ExpectedTensor> compute() && {

@@ -70,8 +70,9 @@ class RowJudge {
     const double error = (score(missed).value - score(worst).value) / (score(missed).margin + score(worst).margin);
     result_.error = std::max(result_.error, error);
     if (error <= result_.tolerance) return;
-    result_.faults.push_back(formatted("indices[{}] holds position {}, which scores {:g}, but not {}, which scores {:g}",
-                                       row_, worst, score(worst).value, missed, score(missed).value));
+    result_.faults.push_back(
+        formatted("indices[{}] holds position {}, which scores {:g}, but not {}, which scores {:g}", row_, worst,
+                  score(worst).value, missed, score(missed).value));
   }
 
   void check_ties() {
