@@ -4,6 +4,7 @@
 #include "tests/kernels/placements.h"
 #include "tests/kernels/rows.h"
 #include "tests/support/helpers.h"
+#include "tools/harness/cache_bytes.h"
 #include "tools/harness/call_tensors.h"
 #include "tools/harness/operators.h"
 
@@ -72,6 +73,21 @@ TEST(Mla, TakesAnyStridesAndFarPages) {
       check_with_far_pages(rig, workload, 12 * 164, 12);
     }
   }
+}
+
+// In the cache, both as a code times its scale and as bf16, 65,504 is 65,536.
+TEST(Mla, TheLargestFp16ValuesSurviveTheFp8Cache) {
+  const Rig rig(small());
+  TensorSet inputs = rig.random_inputs("kv=1");
+  std::vector<double> key(144, 1000);
+  key[5] = key[130] = 65504;
+  key[6] = key[131] = -65504;
+  const std::int64_t slot = inputs.at("block_table").get_integer(0) * 12;
+  harness::write_latent(std::get<MlaSpec>(rig.spec().op), inputs.at("kv_cache"), slot, key);
+  const HostTensor out = rig.run(inputs).tensors.at("out");
+  EXPECT_EQ(out.get(4), 1024);
+  EXPECT_EQ(out.get(5), 65504);
+  EXPECT_EQ(out.get(6), -65504);
 }
 
 TEST(Mla, AGraphCapturedAtLengthOneReplaysAtAnyLength) {
