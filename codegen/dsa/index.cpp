@@ -66,6 +66,12 @@ Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t
     return budget_of(spec) / RowSizes(spec, capacity, slices).total();
   };
   const int64_t most_rows = std::min(tokens, rows_within_budget(1));
+  if (most_rows == 0) {
+    refuse(
+        "block_table: a row holds {} positions, so the scores of one token need {} MiB; "
+        "narrow the table, or raise the spec's workspace_mib from {}",
+        capacity, ceil_div<int64_t>(RowSizes(spec, capacity, 1).total(), 1 << 20), spec.workspace_mib);
+  }
   if (most_rows * kMostPieces < tokens) {
     refuse(
         "block_table: a row holds {} positions, and the scores of {} tokens do not fit {} pieces of {} MiB; "
