@@ -5,6 +5,7 @@ kernelgen_library(sim OWN_FLAGS
     driver/entry_points.cpp
     driver/modules.cpp
     driver/streams.cpp
+    driver/tensor_maps.cpp
     driver/virtual_memory.cpp
     driver/work.cpp
     isa/async_copy.cpp

@@ -57,6 +57,7 @@ Driver make_driver() {
   add_memory_functions(table);
   add_virtual_memory_functions(table);
   add_stream_functions(table);
+  add_tensor_map_functions(table);
   add_work_functions(table);
   return table;
 }

@@ -16,6 +16,7 @@ void add_module_functions(Driver& driver);
 void add_memory_functions(Driver& driver);
 void add_virtual_memory_functions(Driver& driver);
 void add_stream_functions(Driver& driver);
+void add_tensor_map_functions(Driver& driver);
 void add_work_functions(Driver& driver);
 
 // Call inside a `catch`. Keeps the story for describe_fault().

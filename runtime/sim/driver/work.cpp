@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/sim/driver/address_space.h"
+#include "runtime/sim/driver/devices.h"
 #include "runtime/sim/driver/entry_points.h"
 #include "runtime/sim/driver/modules.h"
 #include "runtime/sim/driver/streams.h"
@@ -60,16 +61,39 @@ std::vector<std::byte> copy_arguments(const Program& program, void** values) {
   return arguments;
 }
 
+bool is_dependent(const CUlaunchConfig& config) {
+  bool dependent = false;
+  for (unsigned index = 0; index < config.numAttrs; ++index) {
+    const CUlaunchAttribute& attribute = (&required(config.attrs))[index];
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_IGNORE) continue;
+    if (attribute.id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      fault(CUDA_ERROR_NOT_SUPPORTED, "launch attribute {} is not simulated", static_cast<int>(attribute.id));
+    }
+    dependent = attribute.value.programmaticStreamSerializationAllowed != 0;
+  }
+  if (dependent && current_device().target.capability < 90) {
+    fault(CUDA_ERROR_NOT_SUPPORTED, "a dependent launch needs sm_90, but this is {}", current_device().target.name);
+  }
+  return dependent;
+}
+
+void launch_configured(const CUlaunchConfig* configuration, CUfunction function, void** arguments, void** extra) {
+  if (extra != nullptr) fault(CUDA_ERROR_NOT_SUPPORTED, "arguments must come through kernelParams, not extra");
+  const CUlaunchConfig& config = required(configuration);
+  const LaunchShape shape{{config.gridDimX, config.gridDimY, config.gridDimZ},
+                          {config.blockDimX, config.blockDimY, config.blockDimZ},
+                          config.sharedMemBytes};
+  const Program& program = launchable_program(function, shape);
+  submit_after_poisoning(
+      config.hStream, [launch = Launch{&program, shape, copy_arguments(program, arguments), is_dependent(config)},
+                       declared = declaration().regions] { run_grid(launch, reachable_regions(declared), counters); });
+}
+
 void launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** arguments,
                    void** extra) {
-  if (extra != nullptr) fault(CUDA_ERROR_NOT_SUPPORTED, "arguments must come through kernelParams, not extra");
-  const LaunchShape shape{{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes};
-  const Program& program = launchable_program(function, shape);
-  submit_after_poisoning(
-      stream, [launch = Launch{&program, shape, copy_arguments(program, arguments)}, declared = declaration().regions] {
-        run_grid(launch, reachable_regions(declared), counters);
-      });
+  const CUlaunchConfig config{grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, nullptr, 0};
+  launch_configured(&config, function, arguments, extra);
 }
 
 std::byte* checked_pointer(U64 address, U64 bytes) {
@@ -107,6 +131,7 @@ Counters take_counters() { return std::exchange(counters, {}); }
 void add_work_functions(Driver& driver) {
   driver.declare_buffers = declare_buffers;
   driver.launch_kernel = entry_point<launch_kernel>;
+  driver.launch_kernel_ex = entry_point<launch_configured>;
   driver.memory_set_async = entry_point<set_bytes>;
   driver.copy_to_device_async = entry_point<copy_to_device>;
   driver.copy_to_host_async = entry_point<copy_to_host>;

@@ -37,6 +37,15 @@ void decode_sleep(Decoder& decoder) {
   decoder.emit(Action::plain([](Warp&, const Operand*, Mask) {}));
 }
 
+// Kernels run one after another, so letting the next one start changes nothing.
+void decode_grid_dependency(Decoder& decoder) {
+  decoder.needs(90);
+  const bool waits = decoder.choose({"wait", "launch_dependents"}) == "wait";
+  decoder.emit(Action::plain([waits](Warp& warp, const Operand*, Mask lanes) {
+    if (waits) warp.block().wait_for_earlier_grid(warp.index(), lanes);
+  }));
+}
+
 void synchronize_members(Warp& warp, const Operand* operands, Mask lanes) {
   Ordering& ordering = warp.block().ordering();
   for (Mask rest = lanes; rest != 0;) {
@@ -87,6 +96,7 @@ constexpr auto kOpcodes = std::to_array<Opcode>({
     {"exit", decode_exit},
     {"trap", decode_trap},
     {"nanosleep", decode_sleep},
+    {"griddepcontrol", decode_grid_dependency},
     {"bar", decode_barrier},
     {"barrier", decode_barrier},
 });

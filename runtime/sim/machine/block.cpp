@@ -37,6 +37,12 @@ void run_grid(const Launch& launch, std::vector<Region> regions, Counters& count
   ++counters.launches;
   Block block(launch, std::move(regions), counters);
   for (U64 index = 0; index < volume(launch.shape.grid); ++index) block.run(index);
+  if (launch.dependent && !block.waited_for_earlier_grid()) {
+    fault(CUDA_ERROR_LAUNCH_FAILED,
+          "kernel {}: missing wait: no thread ran griddepcontrol.wait, so this dependent launch may end before the "
+          "kernel ahead of it",
+          launch.program->name);
+  }
 }
 
 void Block::PrivateMemory::start_block() {
@@ -54,7 +60,8 @@ Block::Block(const Launch& launch, std::vector<Region> regions, Counters& counte
       ordering_(warp_count()),
       shared_races_(program_, shape_, ordering_, shared_size(launch)),
       copies_(shared_races_, volume(shape_.block)),
-      barriers_(*this) {
+      barriers_(*this),
+      dependent_(launch.dependent) {
   warps_.reserve(warp_count());
   for (int index = 0; index < warp_count(); ++index) warps_.emplace_back(*this, index);
 }
@@ -69,6 +76,7 @@ void Block::run(U64 index) {
 void Block::start(U64 index) {
   position_ = coordinates(index, shape_.grid);
   ran_mma_ = false;
+  early_lanes_.fill(dependent_ ? kAllLanes : 0);
   state_visits_.clear();
   shared_.start_block();
   local_.start_block();
@@ -107,6 +115,11 @@ void Block::check_progress(const Warp& busy) {
   fault(CUDA_ERROR_LAUNCH_TIMEOUT,
         "{}: deadlock\n  warp {} spins and nothing changes (a block cannot wait for a later one), in {}{}", describe(),
         busy.index(), program_.describe(busy.instruction()), barriers_.describe_waits());
+}
+
+void Block::report_early_access(Mask lanes) {
+  lane_fault(first_of(lanes), CUDA_ERROR_LAUNCH_FAILED,
+             "missing wait: in a dependent launch, this thread touches global memory before its griddepcontrol.wait");
 }
 
 std::string Block::describe() const { return formatted("kernel {}, block ({})", program_.name, joined(position_)); }

@@ -15,6 +15,7 @@ struct Launch {
   const Program* program;
   LaunchShape shape;
   std::vector<std::byte> arguments;
+  bool dependent = false;  // may start before the kernel ahead of it ends
 };
 
 // Runs the grid's blocks in order, adding their work to `counters`.
@@ -38,6 +39,16 @@ class Block {
   void count_mma(U64 flops) {
     counters_.mma_flops += flops;
     ran_mma_ = true;
+  }
+
+  // In a dependent launch, global memory is closed to a thread until it has waited for the kernel ahead.
+  void wait_for_earlier_grid(int warp, Mask lanes) {
+    early_lanes_[warp] &= ~lanes;
+    waited_for_earlier_grid_ = true;
+  }
+  bool waited_for_earlier_grid() const { return waited_for_earlier_grid_; }
+  void check_global_is_open(int warp, Mask lanes) const {
+    if ((early_lanes_[warp] & lanes) != 0) report_early_access(early_lanes_[warp] & lanes);
   }
 
   Ordering& ordering() { return ordering_; }
@@ -70,6 +81,7 @@ class Block {
   void run_round();
   bool run_warp(Warp& warp);
   void check_progress(const Warp& busy);
+  [[noreturn]] static void report_early_access(Mask lanes);
   std::string describe() const;
 
   const Program& program_;
@@ -85,6 +97,9 @@ class Block {
   Barriers barriers_;
   std::vector<Warp> warps_;
   Extent position_{};
+  bool dependent_;
+  bool waited_for_earlier_grid_ = false;
+  std::array<Mask, kMaxWarps> early_lanes_{};
   bool ran_mma_ = false;
   std::unordered_map<U64, int> state_visits_;
 };

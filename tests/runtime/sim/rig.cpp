@@ -27,6 +27,12 @@ CUfunction load_function(const std::string& ptx, const char* name) {
   return function;
 }
 
+CUresult MapSpec::encode(CUtensorMap* map) const {
+  return driver().tensor_map_encode_tiled(
+      map, type, static_cast<U32>(sizes.size()), host_pointer(address), sizes.data(), strides.data(), box.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, fill);
+}
+
 std::string Snippet::ptx() const {
   // All of this is on the first line, so the body's lines count from 2.
   constexpr std::string_view kPrologue =
@@ -38,6 +44,13 @@ std::string Snippet::ptx() const {
   return formatted(
       ".version 9.0 .target {} .address_size 64 {} .entry test(.param .u64 in, .param .u64 out) {} {}\n{}\n}}", target,
       module_variables, directives, kPrologue, body);
+}
+
+CUresult Snippet::launch(CUfunction function, CUstream stream, void** arguments) const {
+  CUlaunchAttribute attribute{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  attribute.value.programmaticStreamSerializationAllowed = dependent ? 1 : 0;
+  const CUlaunchConfig config{blocks, 1, 1, threads, 1, 1, 0, stream, &attribute, 1};
+  return driver().launch_kernel_ex(&config, function, arguments, nullptr);
 }
 
 Outcome run(const Snippet& snippet) {
@@ -54,8 +67,7 @@ Outcome run(const Snippet& snippet) {
   if (outcome.result == CUDA_SUCCESS) {
     CUfunction function = nullptr;
     must(driver().module_get_function(&function, module, "test"));
-    outcome.result = driver().launch_kernel(function, snippet.blocks, 1, 1, snippet.threads, 1, 1, 0, nullptr,
-                                            arguments.data(), nullptr);
+    outcome.result = snippet.launch(function, nullptr, arguments.data());
   }
   if (outcome.result != CUDA_SUCCESS) outcome.fault = driver().describe_fault();
   outcome.counters = take_counters();

@@ -31,6 +31,20 @@ DeclaredBuffer buffer_of(std::string_view name, const std::vector<T>& values, De
   return {name, device_address(values.data()), values.size() * sizeof(T), use};
 }
 
+// The arguments of cuTensorMapEncodeTiled.
+struct MapSpec {
+  U64 address = 0;
+  std::vector<cuuint64_t> sizes;
+  std::vector<cuuint64_t> strides;
+  std::vector<cuuint32_t> box;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  std::vector<cuuint32_t> steps = {1, 1, 1, 1, 1};
+  CUtensorMapFloatOOBfill fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+
+  CUresult encode(CUtensorMap* map) const;
+};
+
 inline constexpr std::size_t kBufferWords = 1024;
 
 // A kernel `test(in, out)`. Its body finds these ready:
@@ -46,8 +60,10 @@ struct Snippet {
   std::string target = "sm_80";
   std::string module_variables;
   std::string directives;
+  bool dependent = false;
 
   std::string ptx() const;
+  CUresult launch(CUfunction function, CUstream stream, void** arguments) const;
 };
 
 struct Outcome {
