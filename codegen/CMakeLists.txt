@@ -6,6 +6,6 @@ kernelgen_library(codegen
     expression/emit.cpp expression/ir.cpp expression/simplify.cpp expression/tile_test.cpp
     kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     dsa/cache_ops.cpp mla/append.cpp
-    kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp merge/merge.cpp operators.cpp
+    kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp merge/merge.cpp operators.cpp tensor_map.cpp
   USES kernelgen_specs
   PRIVATE_USES kernelgen_llvm kernelgen_templates)

@@ -1,22 +1,30 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "codegen/launch_block.h"
+#include "support/error.h"
 #include "templates/primitives/head_tensor.cuh"
+#include "templates/primitives/tensor_map.cuh"
 
 namespace kernelgen {
 
-// Fills in a kernel's argument, and remembers which of its members are addresses.
+static_assert(sizeof(kg::TensorMap) == kTensorMapBytes);
+
+// Fills in a kernel's argument, and remembers which of its members are addresses or tensor maps.
 template <class Params>
 class ArgumentBuilder {
-  static_assert(sizeof(Params) <= kMaxArgumentBytes && PlainBytes<Params>);
+  static_assert(sizeof(Params) <= kMaxArgumentBytes && std::is_trivial_v<Params>);
+  static_assert(PlainBytes<Params> || alignof(Params) == alignof(kg::TensorMap), "only tensor maps may cause padding");
 
  public:
-  explicit ArgumentBuilder(const CallView& call) : call_(call) {}
+  // Padding is stored and compared with the rest, so it is zeroed too.
+  explicit ArgumentBuilder(const CallView& call) : call_(call) { std::memset(&params_, 0, sizeof params_); }
 
   Params& params() { return params_; }
 
@@ -56,20 +64,39 @@ class ArgumentBuilder {
     add_slot(member, AddressSlot::kWorkspace);
   }
 
+  // The map starts at the tensor's first element. Like an address, it stays zero for a tensor that the call left out.
+  void bind_tensor_map(kg::TensorMap& member, std::string_view tensor, const TensorMapShape& shape) {
+    const int index = call_.index_of(tensor);
+    const TensorLayout& layout = call_.shape().tensors[index];
+    if (!layout.given()) return;
+    if (layout.empty() || !shape.describable()) fail(ErrorKind::kInternal, "{}: no tensor map describes it", tensor);
+    maps_.push_back({offset_of(&member), static_cast<std::uint32_t>(index), shape});
+  }
+
   // A kernel may take only the first `bytes`.
-  PackedArgument packed(std::size_t bytes = sizeof(Params)) const { return {std::string(start(), bytes), slots_}; }
+  PackedArgument packed(std::size_t bytes = sizeof(Params)) const {
+    PackedArgument argument{std::string(start(), bytes), slots_, maps_};
+    const auto is_cut_off = [bytes](const auto& slot) { return slot.offset >= bytes; };
+    std::erase_if(argument.slots, is_cut_off);
+    std::erase_if(argument.maps, is_cut_off);
+    return argument;
+  }
 
  private:
   const char* start() const { return reinterpret_cast<const char*>(&params_); }
 
-  void add_slot(const unsigned long long& member, int source) {
-    const auto offset = reinterpret_cast<const char*>(&member) - start();
-    slots_.push_back({static_cast<std::uint16_t>(offset), static_cast<std::uint16_t>(source)});
+  std::uint16_t offset_of(const void* member) const {
+    return static_cast<std::uint16_t>(static_cast<const char*>(member) - start());
   }
 
-  CallView call_;
+  void add_slot(const unsigned long long& member, int source) {
+    slots_.push_back({offset_of(&member), static_cast<std::uint16_t>(source)});
+  }
+
   Params params_{};
+  CallView call_;
   std::vector<AddressSlot> slots_;
+  std::vector<TensorMapSlot> maps_;
 };
 
 }  // namespace kernelgen

@@ -1,9 +1,25 @@
 #include "codegen/launch_block.h"
 
+#include <algorithm>
+
 #include "support/error.h"
 
 namespace kernelgen {
 namespace {
+
+TensorMapSlot read_map(ByteReader& reader, const PackedArgument& argument, std::size_t tensor_count) {
+  const auto map = reader.get<TensorMapSlot>();
+  const auto overlaps = [&](std::size_t offset, std::size_t bytes) {
+    return offset < map.offset + kTensorMapBytes && map.offset < offset + bytes;
+  };
+  const bool fits = map.offset % kTensorMapBytes == 0 && map.offset + kTensorMapBytes <= argument.bytes.size();
+  const bool alone =
+      std::ranges::none_of(argument.slots, [&](auto slot) { return overlaps(slot.offset, sizeof(std::uint64_t)); }) &&
+      std::ranges::count(argument.maps, map.offset, &TensorMapSlot::offset) == 0;
+  if (!fits || !alone || map.source >= tensor_count) fail(ErrorKind::kIo, "a stored tensor map is out of place");
+  if (!map.shape.describable()) fail(ErrorKind::kIo, "a stored tensor map has a shape that the driver would refuse");
+  return map;
+}
 
 PackedArgument read_argument(ByteReader& reader, std::size_t tensor_count) {
   PackedArgument argument{std::string(reader.get_string())};
@@ -15,7 +31,16 @@ PackedArgument read_argument(ByteReader& reader, std::size_t tensor_count) {
     if (!fits || !known) fail(ErrorKind::kIo, "a stored address slot is out of range");
     argument.slots.push_back(slot);
   }
+  for (auto left = reader.get<std::uint32_t>(); left > 0; --left) {
+    argument.maps.push_back(read_map(reader, argument, tensor_count));
+  }
   return argument;
+}
+
+template <class Slot>
+void write_slots(ByteWriter& writer, const std::vector<Slot>& slots) {
+  writer.put(static_cast<std::uint32_t>(slots.size()));
+  for (const Slot& slot : slots) writer.put(slot);
 }
 
 }  // namespace
@@ -27,8 +52,8 @@ void LaunchBlock::write(ByteWriter& writer) const {
     writer.put(launch.kernel);
     writer.put(launch.blocks);
     writer.put_string(launch.argument.bytes);
-    writer.put(static_cast<std::uint32_t>(launch.argument.slots.size()));
-    for (const AddressSlot slot : launch.argument.slots) writer.put(slot);
+    write_slots(writer, launch.argument.slots);
+    write_slots(writer, launch.argument.maps);
   }
 }
 

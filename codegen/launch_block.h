@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "codegen/tensor_map.h"
 #include "specs/signature.h"
 #include "support/bytes.h"
 #include "support/target.h"
@@ -13,9 +14,9 @@
 namespace kernelgen {
 
 // Part of the key of stored launch blocks. Raise it whenever a planner or the layout of a block changes.
-inline constexpr int kPlannerVersion = 2;
+inline constexpr int kPlannerVersion = 3;
 
-inline constexpr std::size_t kMaxArgumentBytes = 1024;
+inline constexpr std::size_t kMaxArgumentBytes = 2048;
 inline constexpr std::size_t kWorkspaceAlignment = 256;
 
 // What a plan may know of the GPU.
@@ -34,10 +35,20 @@ struct AddressSlot {
   bool operator==(const AddressSlot&) const = default;
 };
 
+// At launch, the driver writes a map of the tensor at this place in the argument.
+struct TensorMapSlot {
+  std::uint32_t offset;
+  std::uint32_t source;  // the tensor's position in the signature
+  TensorMapShape shape;
+
+  bool operator==(const TensorMapSlot&) const = default;
+};
+
 // The one struct that a kernel takes by value.
 struct PackedArgument {
   std::string bytes;
   std::vector<AddressSlot> slots;
+  std::vector<TensorMapSlot> maps;
 
   bool operator==(const PackedArgument&) const = default;
 };

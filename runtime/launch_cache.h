@@ -39,8 +39,8 @@ class LaunchCache {
   static LaunchCache& of_this_thread();
 
   // Results are valid until the next insert. A hit also gives the call's addresses.
-  const ReadyLaunch* find(const Key& key, CallAddresses& addresses);
-  const ReadyLaunch& insert(const Key& key, const BoundCall& bound, ReadyLaunch launch);
+  ReadyLaunch* find(const Key& key, CallAddresses& addresses);
+  ReadyLaunch& insert(const Key& key, const BoundCall& bound, ReadyLaunch launch);
 
  private:
   struct Entry {

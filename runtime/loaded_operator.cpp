@@ -76,7 +76,7 @@ void LoadedOperator::launch(const kernelgen_call& call) {
   LaunchCache& cache = LaunchCache::of_this_thread();
   const LaunchCache::Key key({serial_, &driver, scope.context_id()}, call);
   CallAddresses addresses;  // NOLINT(*-member-init): a hit sets those that are read
-  const ReadyLaunch* ready = cache.find(key, addresses);
+  ReadyLaunch* ready = cache.find(key, addresses);
   if (ready == nullptr) {
     const BoundCall bound(spec_.signature, call);
     ready = &cache.insert(key, bound, make_ready(bound, program_for(device, scope), stream_of(call)));
@@ -90,8 +90,7 @@ void LoadedOperator::launch(const kernelgen_call& call) {
   }
 }
 
-void LoadedOperator::launch_with_guards(const ReadyLaunch& ready, const Driver& driver,
-                                        const kernelgen_call& call) const {
+void LoadedOperator::launch_with_guards(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const {
   const BoundCall bound(spec_.signature, call);
   if (engine_->options().check_metadata) check_call_metadata(spec_, bound, driver, stream_of(call));
   std::optional<SimulatorBounds> bounds;

@@ -62,7 +62,7 @@ class LoadedOperator {
   using ProgramKey = std::pair<const Driver*, std::uint64_t>;
 
   DeviceProgram& program_for(Device device, const DeviceScope& scope);
-  void launch_with_guards(const ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const;
+  void launch_with_guards(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const;
 
   std::shared_ptr<Engine> engine_;
   Spec spec_;

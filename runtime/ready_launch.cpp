@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <bitset>
 #include <cstring>
 #include <span>
 #include <utility>
 
+#include "runtime/tensor_map_encoding.h"
 #include "support/error.h"
 
 namespace kernelgen {
@@ -17,16 +20,42 @@ namespace {
          address & -address, alignment);
 }
 
+std::bitset<kMaxTensors> mapped_tensors(const LaunchBlock& block) {
+  std::bitset<kMaxTensors> mapped;
+  for (const KernelLaunch& launch : block.launches) {
+    for (const TensorMapSlot& slot : launch.argument.maps) mapped[slot.source] = true;
+  }
+  return mapped;
+}
+
+// `bytes` is aligned as a tensor map must be.
+void write_argument(char* bytes, const PackedArgument& argument, const CallAddresses& addresses, const Driver& driver) {
+  std::memcpy(bytes, argument.bytes.data(), argument.bytes.size());
+  for (const AddressSlot& slot : argument.slots) {
+    std::uint64_t address = 0;
+    std::memcpy(&address, bytes + slot.offset, sizeof address);
+    address += addresses[slot.source];
+    std::memcpy(bytes + slot.offset, &address, sizeof address);
+  }
+  for (const TensorMapSlot& slot : argument.maps) {
+    driver.check(driver.tensor_map_replace_address(reinterpret_cast<CUtensorMap*>(bytes + slot.offset),
+                                                   std::bit_cast<void*>(addresses[slot.source])),
+                 "changing a tensor map's address");
+  }
+}
+
 }  // namespace
 
 ReadyLaunch::ReadyLaunch(const CallView& call, LaunchBlock block, std::vector<LoadedKernel> kernels)
     : block_(std::move(block)), kernels_(std::move(kernels)) {
+  const std::bitset<kMaxTensors> mapped = mapped_tensors(block_);
   rules_.reserve(call.signature().size());
   for (std::uint32_t position = 0; position < call.signature().size(); ++position) {
     const TensorSignature& tensor = call.signature()[position];
     const TensorLayout& layout = call.shape().tensors[position];
     if (layout.empty()) continue;
-    rules_.push_back({position, static_cast<std::uint32_t>(std::max(tensor.alignment(), bytes_of(layout.dtype)) - 1)});
+    const int least = mapped[position] ? kMappedAlignment : bytes_of(layout.dtype);
+    rules_.push_back({position, static_cast<std::uint32_t>(std::max(tensor.alignment(), least) - 1)});
     if (!tensor.may_replace.empty() && call[tensor.may_replace].strides == layout.strides) {
       may_coincide_ = {position, static_cast<std::uint32_t>(call.index_of(tensor.may_replace))};
     }
@@ -69,18 +98,25 @@ void ReadyLaunch::check_workspace(std::uint64_t address, std::size_t workspace_b
   }
 }
 
-void ReadyLaunch::launch(const Driver& driver, const CallAddresses& addresses, CUstream stream) const {
-  alignas(16) std::array<char, kMaxArgumentBytes> argument;  // NOLINT(*-member-init): filled before each use
+void ReadyLaunch::encode_maps(const Driver& driver, const CallAddresses& addresses) {
+  for (KernelLaunch& launch : block_.launches) {
+    for (const auto& [offset, source, shape] : launch.argument.maps) {
+      CUtensorMap map;
+      driver.check(encode_tensor_map(driver, &map, std::bit_cast<void*>(addresses[source]), shape),
+                   "encoding a tensor map");
+      std::memcpy(&launch.argument.bytes[offset], &map, sizeof map);
+    }
+  }
+  maps_encoded_ = true;
+}
+
+void ReadyLaunch::launch(const Driver& driver, const CallAddresses& addresses, CUstream stream) {
+  if (!maps_encoded_) encode_maps(driver, addresses);
+  alignas(CUtensorMap) std::array<char, kMaxArgumentBytes> argument;  // NOLINT(*-member-init): filled before each use
   void* argument_pointer = argument.data();
   const LoadedKernel* kernel = kernels_.data();
   for (const KernelLaunch& launch : block_.launches) {
-    std::memcpy(argument.data(), launch.argument.bytes.data(), launch.argument.bytes.size());
-    for (const AddressSlot& slot : launch.argument.slots) {
-      std::uint64_t address = 0;
-      std::memcpy(&address, &argument[slot.offset], sizeof address);
-      address += addresses[slot.source];
-      std::memcpy(&argument[slot.offset], &address, sizeof address);
-    }
+    write_argument(argument.data(), launch.argument, addresses, driver);
     const CUresult result = driver.launch_kernel(kernel->function, launch.blocks, 1, 1, kernel->threads, 1, 1,
                                                  kernel->shared_bytes, stream, &argument_pointer, nullptr);
     if (result != CUDA_SUCCESS) driver.check(result, formatted("launching {}", kernel->name));

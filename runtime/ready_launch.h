@@ -19,13 +19,14 @@ struct LoadedKernel {
 };
 
 // A launch block with its kernels loaded: all that is left to do is to check the addresses and write them in.
+// It belongs to one thread.
 class ReadyLaunch {
  public:
   // `kernels` has an entry for each launch of the block.
   ReadyLaunch(const CallView& call, LaunchBlock block, std::vector<LoadedKernel> kernels);
 
   void check_addresses(const Signature& signature, const CallAddresses& addresses, std::size_t workspace_bytes) const;
-  void launch(const Driver& driver, const CallAddresses& addresses, CUstream stream) const;
+  void launch(const Driver& driver, const CallAddresses& addresses, CUstream stream);
 
   std::uint64_t workspace_bytes() const { return block_.workspace_bytes; }
 
@@ -37,8 +38,10 @@ class ReadyLaunch {
   };
 
   void check_workspace(std::uint64_t address, std::size_t workspace_bytes) const;
+  void encode_maps(const Driver& driver, const CallAddresses& addresses);
 
   LaunchBlock block_;
+  bool maps_encoded_ = false;  // into the block's arguments, at the first launch, whose addresses have been checked
   std::vector<LoadedKernel> kernels_;
   std::vector<AddressRule> rules_;  // the written tensors come first
   std::size_t written_count_ = 0;

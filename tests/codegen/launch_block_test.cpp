@@ -10,10 +10,13 @@ using testing::HasSubstr;
 constexpr std::size_t kKernels = 3;
 constexpr std::size_t kTensors = 5;
 
+constexpr TensorMapShape kMatrix{2, 2, {64, 1000}, {0, 256}, {64, 128}, 128};
+
 LaunchBlock sample_block() {
-  return {
-      .launches = {{2, 700, {std::string(24, 'a'), {{0, 4}, {16, AddressSlot::kWorkspace}}}}, {0, 1, {"bytes", {}}}},
-      .workspace_bytes = std::uint64_t{1} << 33};
+  return {.launches = {{2, 700, {std::string(24, 'a'), {{0, 4}, {16, AddressSlot::kWorkspace}}}},
+                       {0, 1, {"bytes", {}}},
+                       {1, 9, {std::string(256, 'b'), {{120, 1}}, {{128, 4, kMatrix}}}}},
+          .workspace_bytes = std::uint64_t{1} << 33};
 }
 
 std::string bytes_of(const LaunchBlock& block) {
@@ -49,6 +52,20 @@ TEST(LaunchBlock, RefusesWhatWouldBeUnsafeToLaunch) {
   EXPECT_THAT(refusal_of({0, 1, {std::string(kMaxArgumentBytes + 1, 'a')}}), HasSubstr("too large"));
   EXPECT_THAT(refusal_of({0, 1, {argument, {{17, 0}}}}), HasSubstr("out of range"));
   EXPECT_THAT(refusal_of({0, 1, {argument, {{0, kTensors}}}}), HasSubstr("out of range"));
+}
+
+TEST(LaunchBlock, RefusesAMisplacedOrImpossibleTensorMap) {
+  const auto refusal_of = [](const std::vector<TensorMapSlot>& maps, const std::vector<AddressSlot>& slots = {}) {
+    return refusal(bytes_of(LaunchBlock{{{0, 1, {std::string(383, 'a'), slots, maps}}}}));
+  };
+  EXPECT_THAT(refusal_of({{64, 0, kMatrix}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{256, 0, kMatrix}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{0xffffff80, 0, kMatrix}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{0, kTensors, kMatrix}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{0, 0, kMatrix}, {0, 1, kMatrix}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{128, 0, kMatrix}}, {{121, 0}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{128, 0, kMatrix}}, {{255, 0}}), HasSubstr("out of place"));
+  EXPECT_THAT(refusal_of({{0, 0, {}}}), HasSubstr("the driver would refuse"));
 }
 
 TEST(LaunchBlock, AFlippedBitIsRefusedOrReadAsItStands) {

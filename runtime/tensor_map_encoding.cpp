@@ -1,0 +1,51 @@
+#include "runtime/tensor_map_encoding.h"
+
+#include <algorithm>
+#include <array>
+
+namespace kernelgen {
+namespace {
+
+static_assert(sizeof(CUtensorMap) == kTensorMapBytes);
+
+// Copies do not interpret the elements.
+CUtensorMapDataType data_type(int element_bytes) {
+  if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (element_bytes == 2) return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+}
+
+CUtensorMapSwizzle swizzle(int bytes) {
+  if (bytes == 0) return CU_TENSOR_MAP_SWIZZLE_NONE;
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+// The driver checks even the stride of a dimension of size 1, so that one is given the span of the dimension inside it.
+std::array<cuuint64_t, 5> strides_of(const TensorMapShape& shape) {
+  std::array<cuuint64_t, 5> strides = {static_cast<cuuint64_t>(shape.element_bytes)};
+  for (int dimension = 1; dimension < shape.rank; ++dimension) {
+    cuuint64_t inside = 0;
+    if (__builtin_mul_overflow(strides[dimension - 1], shape.sizes[dimension - 1], &inside)) inside = kMaxMappedStride;
+    inside = (std::min<cuuint64_t>(inside, kMaxMappedStride) + kMappedAlignment - 1) & -cuuint64_t{kMappedAlignment};
+    strides[dimension] = shape.sizes[dimension] == 1 ? inside : shape.byte_strides[dimension];
+  }
+  return strides;
+}
+
+}  // namespace
+
+CUresult encode_tensor_map(const Driver& driver, CUtensorMap* map, void* address, const TensorMapShape& shape) {
+  constexpr std::array<cuuint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint32_t, 5> box{};
+  std::ranges::copy(shape.sizes, sizes.begin());
+  std::ranges::copy(shape.box, box.begin());
+  const std::array<cuuint64_t, 5> strides = strides_of(shape);
+  return driver.tensor_map_encode_tiled(map, data_type(shape.element_bytes), shape.rank, address, sizes.data(),
+                                        &strides[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                        swizzle(shape.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+}  // namespace kernelgen
