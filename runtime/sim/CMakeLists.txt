@@ -11,6 +11,7 @@ kernelgen_library(sim OWN_FLAGS
     isa/async_copy.cpp
     isa/atomic.cpp
     isa/bits.cpp
+    isa/bulk_copy.cpp
     isa/collective.cpp
     isa/comparison.cpp
     isa/control.cpp
@@ -22,25 +23,37 @@ kernelgen_library(sim OWN_FLAGS
     isa/integer.cpp
     isa/load_store.cpp
     isa/matrix.cpp
+    isa/matrix_descriptor.cpp
+    isa/mbarrier.cpp
     isa/memory_operands.cpp
     isa/move.cpp
+    isa/warpgroup.cpp
     machine/access.cpp
     machine/async_copies.cpp
+    machine/async_reads.cpp
     machine/barriers.cpp
     machine/block.cpp
+    machine/bulk_copy.cpp
+    machine/clock.cpp
     machine/global_memory.cpp
     machine/global_races.cpp
+    machine/mbarrier.cpp
+    machine/mbarriers.cpp
     machine/ordering.cpp
     machine/register_file.cpp
     machine/shared_races.cpp
+    machine/shared_races_async.cpp
     machine/traffic.cpp
     machine/warp.cpp
     machine/warp_rendezvous.cpp
+    machine/warpgroups.cpp
+    machine/wgmma_queue.cpp
     program/control_flow.cpp
     program/program.cpp
     program/register_allocation.cpp
     program/special_registers.cpp
     program/symbols.cpp
+    program/wgmma_registers.cpp
     ptx/declarations.cpp
     ptx/float_format.cpp
     ptx/lexer.cpp

@@ -77,6 +77,8 @@ void emit_group_action(Decoder& decoder, bool commits, std::optional<U32> pendin
 
 void decode_async(Decoder& decoder) {
   decoder.expect("async");
+  if (decoder.accept("bulk")) return decode_bulk_copy(decoder);
+  if (decoder.accept("mbarrier")) return decode_arrive_after_copies(decoder);
   if (decoder.accept("commit_group")) return emit_group_action(decoder, true, std::nullopt);
   if (decoder.accept("wait_all")) return emit_group_action(decoder, true, 0);
   if (decoder.accept("wait_group")) return emit_group_action(decoder, false, static_cast<U32>(decoder.literal()));

@@ -134,6 +134,22 @@ void decode_reduce(Decoder& decoder) {
   });
 }
 
+// The ISA leaves the choice open; this takes the lowest lane.
+void decode_elect(Decoder& decoder) {
+  decoder.needs(90);
+  if (take_result_and_flag(decoder) != 2) decoder.reject("expected the destination d|p");
+  emit_for_members(decoder, [](Warp& warp, const Operand* operands, Mask lanes) {
+    Lanes<U32> leaders = warp.registers().row(operands[2]);
+    Lanes<U32> elected;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      leaders[lane] = first_of(leaders[lane] & lanes);
+      elected[lane] = leaders[lane] == static_cast<U32>(lane) ? 1 : 0;
+    }
+    warp.registers().write(operands[0], leaders, lanes);
+    warp.registers().write(operands[1], elected, lanes);
+  });
+}
+
 void decode_active_mask(Decoder& decoder) {
   decoder.destination(decoder.type({"b32"}).bits);
   decoder.emit(Action::plain(
@@ -145,6 +161,7 @@ constexpr auto kOpcodes = std::to_array<Opcode>({
     {"vote", decode_vote},
     {"match", decode_match},
     {"redux", decode_reduce},
+    {"elect", decode_elect},
     {"activemask", decode_active_mask},
 });
 

@@ -50,7 +50,7 @@ void synchronize_members(Warp& warp, const Operand* operands, Mask lanes) {
   Ordering& ordering = warp.block().ordering();
   for (Mask rest = lanes; rest != 0;) {
     const Mask named = warp.registers().row(operands[0])[first_of(rest)];
-    named == kAllLanes ? ordering.synchronize_warp(warp.index()) : ordering.synchronize_lanes(warp.index(), named);
+    ordering.synchronize(warp.index(), named);
     rest &= ~named;
   }
 }

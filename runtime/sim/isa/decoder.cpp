@@ -15,9 +15,10 @@ Opcodes arithmetic_opcodes(const Type* type) {
 }
 
 const Opcode& find_opcode(const Decoder& decoder) {
-  for (const Opcodes family : {arithmetic_opcodes(decoder.peek_type()), move_opcodes(), bit_opcodes(), memory_opcodes(),
-                               comparison_opcodes(), conversion_opcodes(), atomic_opcodes(), async_copy_opcodes(),
-                               matrix_opcodes(), collective_opcodes(), control_opcodes()}) {
+  for (const Opcodes family :
+       {arithmetic_opcodes(decoder.peek_type()), move_opcodes(), bit_opcodes(), memory_opcodes(), comparison_opcodes(),
+        conversion_opcodes(), atomic_opcodes(), async_copy_opcodes(), matrix_opcodes(), collective_opcodes(),
+        control_opcodes(), mbarrier_opcodes(), warpgroup_opcodes()}) {
     const auto found = std::ranges::find(family, decoder.name(), &Opcode::name);
     if (found != family.end()) return *found;
   }
@@ -26,14 +27,14 @@ const Opcode& find_opcode(const Decoder& decoder) {
 
 }  // namespace
 
-Instruction decode(const Statement& statement, Symbols& symbols, int capability) {
-  Decoder decoder(statement, symbols, capability);
+Instruction decode(const Statement& statement, Symbols& symbols, const Target& target) {
+  Decoder decoder(statement, symbols, target);
   find_opcode(decoder).decode(decoder);
   return decoder.finish();
 }
 
-Decoder::Decoder(const Statement& statement, Symbols& symbols, int capability)
-    : statement_(statement), symbols_(symbols), capability_(capability) {
+Decoder::Decoder(const Statement& statement, Symbols& symbols, const Target& target)
+    : statement_(statement), symbols_(symbols), target_(target) {
   std::string_view rest = statement.opcode;
   for (std::size_t dot = rest.rfind('.'); dot != std::string_view::npos; dot = rest.rfind('.')) {
     modifiers_.insert(modifiers_.begin(), rest.substr(dot + 1));
@@ -103,7 +104,11 @@ std::optional<Rounding> Decoder::rounding() {
 }
 
 void Decoder::needs(int capability) const {
-  if (capability_ < capability) reject(formatted("needs sm_{}, but the target is sm_{}", capability, capability_));
+  if (target_.capability < capability) reject(formatted("needs sm_{}, but the target is {}", capability, target_.name));
+}
+
+void Decoder::needs_exactly(std::string_view target) const {
+  if (target_.name != target) reject(formatted("needs {}, but the target is {}", target, target_.name));
 }
 
 void Decoder::reject(const std::string& reason) const {

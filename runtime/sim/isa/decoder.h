@@ -8,6 +8,7 @@
 
 #include "runtime/sim/program/instruction.h"
 #include "runtime/sim/ptx/type.h"
+#include "support/target.h"
 
 namespace kernelgen::sim {
 
@@ -15,7 +16,7 @@ class Symbols;
 struct OperandSyntax;
 struct Statement;
 
-Instruction decode(const Statement& statement, Symbols& symbols, int capability);
+Instruction decode(const Statement& statement, Symbols& symbols, const Target& target);
 
 // Turns one statement into an instruction. An opcode's function takes the modifiers that it knows, in any order, and
 // the operands in order. Whatever it leaves is an error.
@@ -24,7 +25,7 @@ class Decoder {
   using Names = std::initializer_list<std::string_view>;
   enum class Fit : U8 { kExact, kOrWider };
 
-  Decoder(const Statement& statement, Symbols& symbols, int capability);
+  Decoder(const Statement& statement, Symbols& symbols, const Target& target);
 
   std::string_view name() const { return name_; }
   bool accept(std::string_view modifier);
@@ -40,6 +41,7 @@ class Decoder {
   // .rn, .rz, .rm or .rp
   std::optional<Rounding> rounding();
   void needs(int capability) const;
+  void needs_exactly(std::string_view target) const;
   [[noreturn]] void reject(const std::string& reason) const;
 
   std::size_t operands_left() const { return pending_.size(); }
@@ -52,14 +54,17 @@ class Decoder {
   void source(int bits, Fit fit = Fit::kExact);
   void condition();  // p or !p
   U64 literal();
-  // Adds the base as an operand and returns the offset.
-  U64 address(Space space);
+  // Adds the base as an operand and returns the offset. The coordinates of [map, {x, y}] follow as operands.
+  U64 address(Space space, int coordinates = 0);
+  // For an instruction that updates its destinations: adds them again, as sources.
+  void read_destinations();
   // For an optional operand that is absent.
   void constant(U64 bits);
   void carry_flag(bool written);
   void branch_target();
   void branch_table();
 
+  void set_role(Role role) { instruction_.role = role; }
   void emit(Action action, Flow flow = Flow::kNext);
   Instruction finish();
 
@@ -68,11 +73,12 @@ class Decoder {
   std::optional<Operand> find_register(std::string_view name, int bits, Fit fit) const;
   Operand resolve_source(const OperandSyntax& syntax, int bits, Fit fit);
   Operand resolve_condition(const OperandSyntax& syntax);
+  U64 add_base(const OperandSyntax& syntax, Space space);
   U32 resolve_label(std::string_view label) const;
 
   const Statement& statement_;
   Symbols& symbols_;
-  int capability_;
+  const Target& target_;
   std::string_view name_;
   std::vector<std::string_view> modifiers_;
   std::vector<const OperandSyntax*> pending_;  // the next one is last
@@ -100,5 +106,11 @@ Opcodes async_copy_opcodes();
 Opcodes matrix_opcodes();
 Opcodes collective_opcodes();
 Opcodes control_opcodes();
+Opcodes mbarrier_opcodes();
+Opcodes warpgroup_opcodes();
+
+// Forms of cp.async.
+void decode_bulk_copy(Decoder& decoder);
+void decode_arrive_after_copies(Decoder& decoder);
 
 }  // namespace kernelgen::sim

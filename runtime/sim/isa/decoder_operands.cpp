@@ -17,7 +17,7 @@ const OperandSyntax& Decoder::take_operand() {
 }
 
 int Decoder::open_group() {
-  if (pending_.empty() || pending_.back()->elements.empty()) return 1;
+  if (pending_.empty() || pending_.back()->elements.empty() || pending_.back()->form == Form::kAddress) return 1;
   const std::vector<OperandSyntax>& elements = take_operand().elements;
   for (std::size_t index = elements.size(); index > 0; --index) pending_.push_back(&elements[index - 1]);
   return static_cast<int>(elements.size());
@@ -88,9 +88,19 @@ U64 Decoder::literal() {
   return syntax.value;
 }
 
-U64 Decoder::address(Space space) {
+U64 Decoder::address(Space space, int coordinates) {
   const OperandSyntax& syntax = take_operand();
   if (syntax.form != Form::kAddress) reject("expected an address in brackets");
+  if (std::ssize(syntax.elements) != coordinates) {
+    reject(formatted("expected {} coordinates, but found {}", coordinates, syntax.elements.size()));
+  }
+  const U64 offset = add_base(syntax, space);
+  for (const OperandSyntax& coordinate : syntax.elements)
+    instruction_.operands.push_back(resolve_source(coordinate, 32, Fit::kExact));
+  return offset;
+}
+
+U64 Decoder::add_base(const OperandSyntax& syntax, Space space) {
   if (const auto base = find_register(syntax.name, window_base(space) == 0 ? 64 : 32, Fit::kOrWider)) {
     instruction_.operands.push_back(*base);
     return syntax.value;
@@ -102,6 +112,14 @@ U64 Decoder::address(Space space) {
   if (space == Space::kGeneric) return window_base(variable->space) + variable->value + syntax.value;
   if (space != variable->space) reject(formatted("{} is in another state space", syntax.name));
   return variable->value + syntax.value;
+}
+
+void Decoder::read_destinations() {
+  for (Operand operand : std::vector(instruction_.operands)) {
+    if (!operand.written) continue;
+    operand.written = 0;
+    instruction_.operands.push_back(operand);
+  }
 }
 
 void Decoder::constant(U64 bits) { instruction_.operands.push_back(symbols_.constant(bits, false)); }

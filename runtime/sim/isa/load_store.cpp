@@ -75,7 +75,7 @@ void decode_store(Decoder& decoder) {
 
 // A prefetch cannot fault, and moves nothing that the counters measure.
 void decode_prefetch(Decoder& decoder) {
-  decoder.choose({"L1", "L2", "L2::evict_last", "L2::evict_normal"});
+  if (decoder.choose({"L1", "L2", "L2::evict_last", "L2::evict_normal", "tensormap"}) == "tensormap") decoder.needs(90);
   decoder.address(decoder.space());
   decoder.emit(Action::plain([](Warp&, const Operand*, Mask) {}));
 }
@@ -90,7 +90,27 @@ void decode_create_policy(Decoder& decoder) {
       [](Warp& warp, const Operand* operands, Mask lanes) { warp.registers().fill(operands[0], 0, lanes); }));
 }
 
+// Only shared memory is checked for proxy fences.
+void decode_proxy_fence(Decoder& decoder) {
+  decoder.needs(90);
+  decoder.expect("async");
+  const bool covers_shared = decoder.accept_any({"global", "shared::cta", "shared::cluster"}) != "global";
+  decoder.emit(Action::plain([covers_shared](Warp& warp, const Operand*, Mask lanes) {
+    if (covers_shared) warp.block().ordering().fence_proxy(warp.index(), lanes);
+  }));
+}
+
+// Within a block, the barrier that must follow an mbarrier.init does all the ordering.
+void decode_mbarrier_init_fence(Decoder& decoder) {
+  decoder.needs(90);
+  decoder.expect("release");
+  decoder.expect("cluster");
+  decoder.emit(Action::plain([](Warp&, const Operand*, Mask) {}));
+}
+
 void decode_fence(Decoder& decoder) {
+  if (decoder.accept("proxy")) return decode_proxy_fence(decoder);
+  if (decoder.accept("mbarrier_init")) return decode_mbarrier_init_fence(decoder);
   decoder.accept_any({"sc", "acq_rel", "acquire", "release"});
   const bool reaches_other_blocks = decoder.choose({"cta", "gl", "gpu", "sys"}) != "cta";
   decoder.emit(Action::plain([reaches_other_blocks](Warp& warp, const Operand*, Mask) {

@@ -45,6 +45,7 @@ void decode_move(Decoder& decoder) {
   decoder.destination(bits);
   if (const int parts = decoder.open_group(); parts > 1) return decode_pack(decoder, bits, parts);
   decoder.source(bits);
+  if (bits == 32) decoder.set_role(Role::kCopy);
   const auto same = [](auto value) { return value; };
   decoder.emit(bits == 64 ? Action::vectorized(lanewise_body<U64, U64>(same))
                           : Action::vectorized(lanewise_body<U32, U32>(same)));

@@ -117,6 +117,22 @@ SharedRaces::Actor actor_of(const Warp& warp, const Access& access) {
 
 }  // namespace
 
+U32 shared_offset(Warp& warp, int lane, const SharedObject& object) {
+  if (object.space == Space::kGeneric && space_of(object.address) != Space::kShared) {
+    lane_fault(lane, CUDA_ERROR_ILLEGAL_ADDRESS, "the {} at {:#x} is not in shared memory", object.noun,
+               object.address);
+  }
+  const U32 offset = static_cast<U32>(object.address) - kSharedBase;
+  if (offset % object.alignment != 0) {
+    lane_fault(lane, CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned shared {} at offset {}; it needs a multiple of {}",
+               object.noun, static_cast<S32>(offset), object.alignment);
+  }
+  const std::size_t size = warp.block().shared_bytes(false).size();
+  if (offset + object.bytes <= size) return offset;
+  lane_fault(lane, CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds shared {} of {} bytes at offset {}; there are {} bytes",
+             object.noun, object.bytes, static_cast<S32>(offset), size);
+}
+
 void load(Warp& warp, const Access& access, Lanes<LaneBytes>& data) {
   Located located;
   locate(warp, access, located);

@@ -18,7 +18,7 @@ struct Access {
   Mask lanes;
   Lanes<U64> addresses;
   bool strong = false;      // atomic, volatile or with memory-order semantics: two such accesses never race
-  bool collective = false;  // the warp reads as one, so none of its lanes can overtake the read
+  bool collective = false;  // the warp acts as one, so none of its lanes can overtake the access
   const Lanes<U32>* shortened = nullptr;  // global reads of fewer than `bytes`
 
   bool writes() const { return effect != Effect::kRead; }
@@ -50,5 +50,17 @@ void store(Warp& warp, const Access& access, const Lanes<LaneBytes>& data);
 Lanes<std::byte*> locate_for_update(Warp& warp, const Access& access);
 // A store to shared memory that nobody may touch until the thread has waited for it.
 void store_asynchronously(Warp& warp, const Access& access, const Lanes<LaneBytes>& data);
+
+// Shared memory that one thread names as a whole.
+struct SharedObject {
+  Space space;  // shared or generic
+  U64 address;
+  U64 bytes;
+  U32 alignment;
+  std::string_view noun;
+};
+
+// Checks its alignment and bounds.
+U32 shared_offset(Warp& warp, int lane, const SharedObject& object);
 
 }  // namespace kernelgen::sim

@@ -9,7 +9,7 @@ void Barriers::Barrier::reset() {
   if (arrived_warps == 0) return;
   arrived_warps = 0;
   votes = voters = 0;
-  clock = {};
+  knowledge.clear();
   waiters.clear();
 }
 
@@ -47,7 +47,7 @@ void Barriers::arrive(Warp& warp, const Arrival& arrival) {
   barrier.expected_threads = arrival.expected_threads;
   barrier.votes += std::popcount(arrival.votes);
   barrier.voters += std::popcount(warp.live_lanes());
-  block_.ordering().release(warp.index(), barrier.clock);
+  block_.ordering().release(warp.index(), kAllLanes, barrier.knowledge);
   if (arrival.kind != Arrival::Kind::kArrive) {
     barrier.waiters.push_back({&warp, arrival});
     warp.set_at_barrier(true);
@@ -70,14 +70,15 @@ void Barriers::open_if_complete(Barrier& barrier) {
   if (barrier.arrived_warps < expected_warps(barrier)) return;
   for (const auto& [warp, arrival] : barrier.waiters) {
     warp->set_at_barrier(false);
-    block_.ordering().acquire(warp->index(), barrier.clock);
+    block_.ordering().acquire(warp->index(), kAllLanes, barrier.knowledge);
     if (arrival.kind == Arrival::Kind::kSync) continue;
     const bool holds = arrival.kind == Arrival::Kind::kAll ? barrier.votes == barrier.voters : barrier.votes != 0;
     warp->registers().fill(arrival.result, arrival.kind == Arrival::Kind::kCount ? barrier.votes : U64{holds});
   }
   // Only a barrier with no count also waits for the warps that exit.
   const std::size_t everyone = barrier.expected_threads == 0 ? live_warps_ : block_.warp_count();
-  if (barrier.waiters.size() == everyone) block_.shared().forget_accesses();
+  // Asynchronous accesses outlast a barrier, and so does the need for a proxy fence.
+  if (barrier.waiters.size() == everyone && !block_.program().is_asynchronous) block_.shared().forget_accesses();
   barrier.reset();
 }
 

@@ -44,7 +44,7 @@ class Barriers {
     U32 expected_threads = 0;
     int votes = 0;
     int voters = 0;
-    Ordering::Clock clock{};
+    Knowledge knowledge;
     std::vector<Waiter> waiters;
 
     void reset();

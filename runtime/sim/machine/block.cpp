@@ -61,6 +61,7 @@ Block::Block(const Launch& launch, std::vector<Region> regions, Counters& counte
       shared_races_(program_, shape_, ordering_, shared_size(launch)),
       copies_(shared_races_, volume(shape_.block)),
       barriers_(*this),
+      warpgroups_(*this),
       dependent_(launch.dependent) {
   warps_.reserve(warp_count());
   for (int index = 0; index < warp_count(); ++index) warps_.emplace_back(*this, index);
@@ -69,6 +70,16 @@ Block::Block(const Launch& launch, std::vector<Region> regions, Counters& counte
 void Block::run(U64 index) {
   start(index);
   while (!barriers_.all_warps_exited()) run_round();
+  finish();
+}
+
+void Block::finish() {
+  if (const AsyncReads::Read* read = shared_races_.async_reads().find_pending()) {
+    fault(CUDA_ERROR_LAUNCH_FAILED,
+          "{}: missing wait: the block ends while its shared memory is still read for warp {}, by {}", describe(),
+          read->end.agent, program_.describe(read->instruction));
+  }
+  mbarriers_.finish_block(*this);
   copies_.finish_all();
   if (ran_mma_) ++counters_.mma_blocks;
 }
@@ -82,7 +93,9 @@ void Block::start(U64 index) {
   local_.start_block();
   global_.races().start_block(index);
   shared_races_.forget_accesses();
+  shared_races_.async_reads().start_block();
   barriers_.start_block();
+  warpgroups_.start_block();
   for (Warp& warp : warps_) warp.start_block();
 }
 
@@ -94,7 +107,8 @@ void Block::run_round() {
     any_ran = true;
     if (run_warp(warp)) busy = &warp;
   }
-  if (!any_ran) fault(CUDA_ERROR_LAUNCH_TIMEOUT, "{}: deadlock{}", describe(), barriers_.describe_waits());
+  if (!any_ran && !mbarriers_.time_out_waits())
+    fault(CUDA_ERROR_LAUNCH_TIMEOUT, "{}: deadlock{}", describe(), describe_waits());
   if (busy != nullptr) check_progress(*busy);
 }
 
@@ -112,9 +126,15 @@ void Block::check_progress(const Warp& busy) {
   U64 state = 0;
   for (const Warp& warp : warps_) state = state * 31 + warp.state_hash();
   if (++state_visits_[state] < kMaxStateVisits) return;
+  // It may wait for a warp that only peeks at an mbarrier.
+  if (mbarriers_.time_out_waits()) return;
   fault(CUDA_ERROR_LAUNCH_TIMEOUT,
         "{}: deadlock\n  warp {} spins and nothing changes (a block cannot wait for a later one), in {}{}", describe(),
-        busy.index(), program_.describe(busy.instruction()), barriers_.describe_waits());
+        busy.index(), program_.describe(busy.instruction()), describe_waits());
+}
+
+std::string Block::describe_waits() const {
+  return barriers_.describe_waits() + mbarriers_.describe_waits() + warpgroups_.describe_waits();
 }
 
 void Block::report_early_access(Mask lanes) {

@@ -6,7 +6,9 @@
 #include "runtime/sim/machine/async_copies.h"
 #include "runtime/sim/machine/barriers.h"
 #include "runtime/sim/machine/global_memory.h"
+#include "runtime/sim/machine/mbarriers.h"
 #include "runtime/sim/machine/warp.h"
+#include "runtime/sim/machine/warpgroups.h"
 #include "runtime/sim/simulator.h"
 
 namespace kernelgen::sim {
@@ -35,6 +37,8 @@ class Block {
   const Extent& position() const { return position_; }
   int warp_count() const { return static_cast<int>(round_up(volume(shape_.block), kWarpSize) / kWarpSize); }
 
+  std::string describe() const;
+
   Counters& counters() { return counters_; }
   void count_mma(U64 flops) {
     counters_.mma_flops += flops;
@@ -53,6 +57,8 @@ class Block {
 
   Ordering& ordering() { return ordering_; }
   Barriers& barriers() { return barriers_; }
+  Mbarriers& mbarriers() { return mbarriers_; }
+  Warpgroups& warpgroups() { return warpgroups_; }
   SharedRaces& shared() { return shared_races_; }
   AsyncCopies& copies() { return copies_; }
   GlobalMemory& global() { return global_; }
@@ -78,11 +84,12 @@ class Block {
   };
 
   void start(U64 index);
+  void finish();
   void run_round();
   bool run_warp(Warp& warp);
   void check_progress(const Warp& busy);
   [[noreturn]] static void report_early_access(Mask lanes);
-  std::string describe() const;
+  std::string describe_waits() const;
 
   const Program& program_;
   LaunchShape shape_;
@@ -95,6 +102,8 @@ class Block {
   SharedRaces shared_races_;
   AsyncCopies copies_;
   Barriers barriers_;
+  Mbarriers mbarriers_;
+  Warpgroups warpgroups_;
   std::vector<Warp> warps_;
   Extent position_{};
   bool dependent_;

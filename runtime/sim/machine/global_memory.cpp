@@ -32,6 +32,17 @@ void GlobalMemory::check(const Access& access, U32 instruction) {
   }
 }
 
+void GlobalMemory::check_range(AddressRange range, Access::Effect effect, int lane, U32 instruction) {
+  if (effect == Access::Effect::kRead && !recent_.may_race && recent_.range.contains(range.begin, range.size())) return;
+  Access part{Space::kGlobal, effect, 0, bit(lane), {}};
+  for (U64 done = 0; done < range.size(); done += part.bytes) {
+    part.addresses[lane] = range.begin + done;
+    part.bytes =
+        static_cast<U32>(std::min(range.size() - done, kMaxAccessBytes - part.addresses[lane] % kMaxAccessBytes));
+    check(part, instruction);
+  }
+}
+
 const GlobalMemory::Piece& GlobalMemory::find_piece(const Access& access, int lane) const {
   const U64 address = access.addresses[lane];
   auto piece = std::ranges::upper_bound(pieces_, address, {}, [](const Piece& each) { return each.range.begin; });

@@ -14,6 +14,8 @@ class GlobalMemory {
   GlobalMemory(const Program& program, const LaunchShape& shape, std::vector<Region> regions);
 
   void check(const Access& access, U32 instruction);
+  // One lane's access to any number of bytes.
+  void check_range(AddressRange range, Access::Effect effect, int lane, U32 instruction);
   GlobalRaces& races() { return races_; }
 
  private:

@@ -3,40 +3,74 @@
 #include <algorithm>
 
 namespace kernelgen::sim {
-namespace {
 
-void join(Ordering::Clock& clock, const Ordering::Clock& other) {
-  for (std::size_t index = 0; index < clock.size(); ++index) clock[index] = std::max(clock[index], other[index]);
+void Knowledge::join(const Knowledge& other) {
+  visible.join(other.visible);
+  fenced.join(other.fenced);
+  past.join(other.past);
 }
 
-}  // namespace
+void Knowledge::clear() {
+  visible.clear();
+  fenced.clear();
+  past.clear();
+}
 
-Mask Ordering::unordered_lanes(Mask lanes, U32 time, int warp, int lane) const {
-  Mask unordered = 0;
-  for (const int other : Members(lanes & ~bit(lane))) {
-    if (time >= warps_[warp].of_lanes[lane][other]) unordered |= bit(other);
+Mask Ordering::known_lanes(Clock Knowledge::*clock, Event event, int warp, int lane) const {
+  Mask known = (warps_[warp].common.*clock).known_lanes(event.agent, event.time);
+  for (const View& view : warps_[warp].views) {
+    if (has(view.lanes, lane)) known |= (view.knowledge.*clock).known_lanes(event.agent, event.time);
   }
-  return unordered;
+  return event.agent == warp && clock != &Knowledge::fenced ? known | bit(lane) : known;
 }
 
-void Ordering::synchronize_warp(int warp) { warps_[warp].of_warps[warp] = ++warps_[warp].now; }
-
-void Ordering::synchronize_lanes(int warp, Mask lanes) {
-  WarpClocks& clocks = warps_[warp];
-  ++clocks.now;
-  Clock common{};
+bool Ordering::each_knows(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const {
+  if (event.is_covered_by((warps_[warp].common.*clock).known_lanes(event.agent, event.time))) return true;
   for (const int lane : Members(lanes)) {
-    join(common, clocks.of_lanes[lane]);
-    common[lane] = clocks.now;
+    if (!event.is_covered_by(known_lanes(clock, event, warp, lane))) return false;
   }
-  for (const int lane : Members(lanes)) clocks.of_lanes[lane] = common;
+  return true;
 }
 
-void Ordering::release(int warp, Clock& clock) {
-  join(clock, warps_[warp].of_warps);
-  clock[warp] = ++warps_[warp].now;
+Knowledge& Ordering::knowledge_of(int warp, Mask lanes) {
+  if (lanes == kAllLanes) return warps_[warp].common;
+  std::vector<View>& views = warps_[warp].views;
+  const auto found = std::ranges::find(views, lanes, &View::lanes);
+  return found != views.end() ? found->knowledge : views.emplace_back(View{lanes, {}}).knowledge;
 }
 
-void Ordering::acquire(int warp, const Clock& clock) { join(warps_[warp].of_warps, clock); }
+void Ordering::gather(Clock Knowledge::*clock, int warp, Mask lanes, Clock& into) const {
+  into.join(warps_[warp].common.*clock);
+  for (const View& view : warps_[warp].views) {
+    if ((view.lanes & lanes) != 0) into.join(view.knowledge.*clock);
+  }
+}
+
+void Ordering::synchronize(int warp, Mask lanes) {
+  Knowledge& shared = knowledge_of(warp, lanes);
+  for (const View& view : warps_[warp].views) {
+    if (view.lanes != lanes && (view.lanes & lanes) != 0) shared.join(view.knowledge);
+  }
+  shared.visible.raise(warp, lanes, ++warps_[warp].now);
+  if (lanes == kAllLanes) warps_[warp].views.clear();
+}
+
+void Ordering::release(int warp, Mask lanes, Knowledge& barrier) {
+  release_relaxed(warp, lanes, barrier);
+  gather(&Knowledge::visible, warp, lanes, barrier.visible);
+  gather(&Knowledge::fenced, warp, lanes, barrier.fenced);
+  barrier.visible.raise(warp, lanes, now(warp));
+}
+
+void Ordering::release_relaxed(int warp, Mask lanes, Knowledge& barrier) {
+  gather(&Knowledge::past, warp, lanes, barrier.past);
+  barrier.past.raise(warp, kAllLanes, ++warps_[warp].now);
+}
+
+void Ordering::fence_proxy(int warp, Mask lanes) {
+  Clock& fenced = knowledge_of(warp, lanes).fenced;
+  gather(&Knowledge::visible, warp, lanes, fenced);
+  fenced.raise(warp, lanes, ++warps_[warp].now);
+}
 
 }  // namespace kernelgen::sim

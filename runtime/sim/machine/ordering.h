@@ -2,41 +2,68 @@
 
 #include <vector>
 
-#include "runtime/sim/lanes.h"
+#include "runtime/sim/machine/clock.h"
 
 namespace kernelgen::sim {
 
-// Vector clocks that say which earlier accesses of a block happen before a thread's next one.
+// What a thread or a barrier knows of a block's earlier events.
+struct Knowledge {
+  Clock visible;  // accesses that happen before
+  Clock fenced;   // those of them that a proxy fence has opened to the async proxy
+  Clock past;     // events that are surely over, whether or not their memory is visible
+
+  void join(const Knowledge& other);
+  void clear();
+};
+
+// Says which earlier events of a block happen before a thread's next one.
 class Ordering {
  public:
-  // For each warp or lane, the time before which its accesses are known.
-  using Clock = std::array<U32, kMaxWarps>;
-
   explicit Ordering(int warps) : warps_(warps) {}
 
   U32 now(int warp) const { return warps_[warp].now; }
-  // Whether what `lanes` of `earlier_warp` did at `time` happens before what this lane does now.
-  bool precedes(int earlier_warp, Mask lanes, U32 time, int warp, int lane) const {
-    if (time < warps_[warp].of_warps[earlier_warp]) return true;
-    return earlier_warp == warp && unordered_lanes(lanes, time, warp, lane) == 0;
-  }
-  // Those of `lanes`, in the same warp, that this lane has not synchronised with since `time`.
-  Mask unordered_lanes(Mask lanes, U32 time, int warp, int lane) const;
 
-  void synchronize_warp(int warp);
-  void synchronize_lanes(int warp, Mask lanes);
-  // Adds what the warp has done and seen to a synchronisation object's clock, for others to acquire.
-  void release(int warp, Clock& clock);
-  void acquire(int warp, const Clock& clock);
+  bool precedes(Event event, int warp, int lane) const {
+    if (warps_[warp].common.visible.covers_all_lanes(event.agent, event.time)) return true;
+    if (event.agent == warp && (event.lanes & ~bit(lane)) == 0) return true;
+    return event.is_covered_by(known_lanes(&Knowledge::visible, event, warp, lane));
+  }
+  // Whether each of `lanes` has the event in one of its clocks.
+  bool all_know(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const {
+    return (warps_[warp].common.*clock).covers_all_lanes(event.agent, event.time) ||
+           each_knows(clock, event, warp, lanes);
+  }
+  // The lanes of the event's agent whose part in it this lane knows.
+  Mask known_lanes(Clock Knowledge::*clock, Event event, int warp, int lane) const;
+
+  void synchronize(int warp, Mask lanes);
+  // Adds what the lanes have done and seen to a barrier's knowledge, for others to acquire.
+  void release(int warp, Mask lanes, Knowledge& barrier);
+  // For a signal that makes no memory visible.
+  void release_relaxed(int warp, Mask lanes, Knowledge& barrier);
+  void acquire(int warp, Mask lanes, const Knowledge& barrier) { knowledge_of(warp, lanes).join(barrier); }
+  void acquire_relaxed(int warp, Mask lanes, const Knowledge& barrier) {
+    knowledge_of(warp, lanes).past.join(barrier.past);
+  }
+  void fence_proxy(int warp, Mask lanes);
 
  private:
-  struct WarpClocks {
+  // What only some lanes know, until the whole warp next synchronises.
+  struct View {
+    Mask lanes;
+    Knowledge knowledge;
+  };
+  struct WarpKnowledge {
     U32 now = 0;
-    Clock of_warps{};
-    Lanes<Clock> of_lanes{};
+    Knowledge common;
+    std::vector<View> views;
   };
 
-  std::vector<WarpClocks> warps_;
+  bool each_knows(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const;
+  Knowledge& knowledge_of(int warp, Mask lanes);
+  void gather(Clock Knowledge::*clock, int warp, Mask lanes, Clock& into) const;
+
+  std::vector<WarpKnowledge> warps_;
 };
 
 }  // namespace kernelgen::sim

@@ -34,6 +34,8 @@ class RegisterFile {
     return values;
   }
 
+  U64 read_lane(Operand operand, int lane) { return operand.wide ? row<U64>(operand)[lane] : row(operand)[lane]; }
+
   void write_any(Operand operand, const Lanes<U64>& values, Mask lanes) {
     if (operand.wide) return write(operand, values, lanes);
     Lanes<U32> narrow;

@@ -11,7 +11,8 @@ SharedRaces::SharedRaces(const Program& program, const LaunchShape& shape, const
       shape_(shape),
       ordering_(ordering),
       granules_(round_up(bytes, kGranuleBytes) / kGranuleBytes),
-      records_(kEnd + 1) {}
+      records_(kEnd + 1),
+      async_reads_(ordering, program.is_asynchronous ? granules_.size() : 0) {}
 
 void SharedRaces::forget_accesses() {
   ++generation_;
@@ -19,41 +20,30 @@ void SharedRaces::forget_accesses() {
   free_records_ = kEnd;
 }
 
-inline SharedRaces::Touch SharedRaces::touch(const Actor& actor, int lane, U32 offset) {
-  Granule& granule = granules_[offset / kGranuleBytes];
-  if (granule.generation != generation_) {
-    granule.generation = generation_;
-    granule.reads = granule.writes = kEnd;
-  }
-  return {actor, lane, offset, static_cast<ByteSet>(((1U << actor.bytes) - 1) << offset % kGranuleBytes), granule};
-}
-
 inline bool SharedRaces::precedes(const Record& record, const Touch& touch) const {
-  return ordering_.precedes(record.warp, record.lanes, record.time, touch.actor.warp, touch.lane);
-}
-
-inline U32 SharedRaces::new_record() {
-  if (free_records_ != kEnd) return std::exchange(free_records_, records_[free_records_].next);
-  if (used_records_ == records_.size()) records_.resize(2 * records_.size());
-  return used_records_++;
+  return ordering_.precedes(record.event(), touch.actor.warp, touch.lane);
 }
 
 // Folds the access into a like one by the same warp, if one is at the front of the list.
-[[gnu::always_inline]] inline void SharedRaces::remember(U32& list, const Touch& touch) {
+[[gnu::always_inline]] inline void SharedRaces::remember(U32& list, const Touch& touch, bool writes_as_warp) {
   const Actor& actor = touch.actor;
   const U32 now = ordering_.now(actor.warp);
-  const Mask lanes = actor.collective ? 0 : bit(touch.lane);
+  const Mask own_lanes = actor.collective ? 0 : bit(touch.lane);
+  const Mask lanes = writes_as_warp ? kAllLanes : own_lanes;
   for (U32 index = list; index != kEnd && records_[index].warp == actor.warp; index = records_[index].next) {
     Record& record = records_[index];
     if (record.bytes != touch.bytes || record.strong != actor.strong) continue;
     if (record.time != now && !precedes(record, touch)) continue;
     record.lanes = record.time == now ? record.lanes | lanes : lanes;
+    record.written_as_warp = writes_as_warp;
     record.time = now;
     record.instruction = actor.instruction;
     return;
   }
   const U32 index = new_record();
-  records_[index] = {list, now, lanes, actor.instruction, touch.bytes, static_cast<U8>(actor.warp), actor.strong};
+  records_[index] = {
+      list,           now,  lanes, actor.instruction, touch.bytes, static_cast<U8>(actor.warp), actor.strong,
+      writes_as_warp, false};
   list = index;
 }
 
@@ -62,15 +52,15 @@ void SharedRaces::read(Actor actor, const Lanes<U32>& offsets, Mask lanes) {
     const Touch read = touch(actor, lane, offsets[lane]);
     if ((read.granule.in_flight & read.bytes) != 0) report_copy_in_flight(read, "reads");
     if (read.granule.writes != kEnd) check_read(read);
-    remember(read.granule.reads, read);
+    remember(read.granule.reads, read, false);
   }
 }
 
 bool SharedRaces::is_visible(const Record& write, const Touch& read) const {
   const bool own = write.warp == read.actor.warp && has(write.lanes, read.lane) && !write.strong;
-  if (!own) return precedes(write, read);
+  if (!own || write.written_as_warp) return precedes(write, read);
   // A collective read hands this lane's bytes to the other lanes too.
-  return !read.actor.collective || ordering_.precedes(write.warp, write.lanes, write.time, write.warp, read.lane ^ 1);
+  return !read.actor.collective || ordering_.precedes(write.event(), write.warp, read.lane ^ 1);
 }
 
 void SharedRaces::check_read(Touch touch) const {
@@ -123,13 +113,16 @@ void SharedRaces::supersede(U32& list, const Touch& touch, const Change* change)
 inline void SharedRaces::check_write(const Touch& touch, Change change) {
   if (touch.granule.reads != kEnd) supersede(touch.granule.reads, touch, nullptr);
   if (touch.granule.writes != kEnd) supersede(touch.granule.writes, touch, &change);
+  if (async_reads_.any()) check_async_reads(touch);
 }
+
+void SharedRaces::check_unknown_write(const Touch& touch) { check_write(touch, {}); }
 
 void SharedRaces::write(const Actor& actor, int lane, U32 offset, Change change) {
   const Touch write = touch(actor, lane, offset);
   if ((write.granule.in_flight & write.bytes) != 0) report_copy_in_flight(write, "overwrites");
   check_write(write, change);
-  remember(write.granule.writes, write);
+  remember(write.granule.writes, write, actor.collective);
 }
 
 void SharedRaces::begin_copy(const Actor& actor, int lane, U32 offset, Change change) {
@@ -147,7 +140,7 @@ void SharedRaces::begin_copy(const Actor& actor, int lane, U32 offset, Change ch
 void SharedRaces::finish_copy(const Actor& actor, int lane, U32 offset) {
   const Touch copy = touch(actor, lane, offset);
   copy.granule.in_flight &= ~copy.bytes;
-  remember(copy.granule.writes, copy);
+  remember(copy.granule.writes, copy, false);
 }
 
 std::string SharedRaces::describe_thread(U32 thread) const {
@@ -156,8 +149,15 @@ std::string SharedRaces::describe_thread(U32 thread) const {
 
 void SharedRaces::report_race(const Touch& touch, std::string_view verb, const Record& record,
                               std::string_view other_verb) const {
+  if (record.warp * U64{kWarpSize} >= volume(shape_.block)) {
+    lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+               "missing wait: this {} {} bytes of shared memory at offset {}, the destination of a copy, and is not "
+               "ordered after a wait for the mbarrier's phase that completes it\n  the copy: {}",
+               verb, touch.actor.bytes, touch.offset, program_.describe(record.instruction));
+  }
   const bool same_warp = record.warp == touch.actor.warp;
-  const Mask unordered = same_warp ? ordering_.unordered_lanes(record.lanes, record.time, record.warp, touch.lane) : 0;
+  const Mask unordered =
+      record.lanes & ~ordering_.known_lanes(&Knowledge::visible, record.event(), touch.actor.warp, touch.lane);
   const Mask rivals = unordered != 0 ? unordered : record.lanes;
   const std::string other =
       rivals == 0 ? formatted("warp {}", record.warp) : describe_thread(record.warp * kWarpSize + first_of(rivals));
@@ -169,6 +169,10 @@ void SharedRaces::report_race(const Touch& touch, std::string_view verb, const R
 }
 
 void SharedRaces::report_copy_in_flight(Touch touch, std::string_view verb) const {
+  if (touch.granule.copy_thread == kMbarrier) {
+    lane_fault(touch.lane, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+               "misused mbarrier at offset {}: this {} it with no mbarrier.inval before", touch.offset, verb);
+  }
   lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
              "missing wait: this thread {} {} bytes of shared memory at offset {}, the destination of a cp.async that "
              "{} has not waited for\n  the copy: {}",

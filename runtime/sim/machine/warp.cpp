@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <string_view>
+#include <utility>
 
 #include "runtime/sim/fault.h"
 #include "runtime/sim/machine/block.h"
@@ -16,7 +17,7 @@ constexpr U32 kStepsPerTurn = 1U << 14;
 }  // namespace
 
 Warp::Warp(Block& block, int index)
-    : block_(block), program_(block.program()), index_(index), registers_(program_.registers.rows) {
+    : block_(block), program_(block.program()), index_(index), registers_(program_.registers.rows), wgmmas_(program_) {
   for (const Value& value : program_.registers.constants) registers_.fill(value.place, value.constant.value_or(0));
   for (const Value& value : program_.registers.specials) {
     if (value.special->of_thread == nullptr) continue;
@@ -34,6 +35,7 @@ void Warp::start_block() {
   live_lanes_ = static_cast<Mask>(low_bits(volume(block_.shape().block) - thread(0)));
   paths_.assign(1, Path{.instruction = 0, .lanes = live_lanes_, .rank = 0});
   steps_ = 0;
+  wgmmas_.start_block();
 }
 
 bool Warp::run() {
@@ -84,11 +86,21 @@ void Warp::run_path(Path path) {
 }
 
 void Warp::run_control(const Instruction& instruction, Mask lanes) {
+  if (instruction.flow == Flow::kMaySleep) return run_wait(instruction, lanes);
   if (!instruction.jumps()) return run_collective(instruction, lanes);
   ++block_.counters().warp_instructions;
   if (instruction.flow == Flow::kExit) return exit(lanes);
   if (instruction.flow == Flow::kBranch) return go_to(instruction.targets[0], lanes);
   run_indexed_branch(instruction, lanes);
+}
+
+// The whole warp sleeps, so that its other lanes do not run ahead. After a timeout they go first.
+void Warp::run_wait(const Instruction& instruction, Mask lanes) {
+  instruction.action(*this, instruction.operands.data(), lanes);
+  if (at_barrier_) return park({instruction_, lanes, instruction.rank});
+  ++block_.counters().warp_instructions;
+  if (!std::exchange(timed_out_, false)) return go_to(instruction_ + 1, lanes);
+  park({instruction_ + 1, lanes, std::numeric_limits<U32>::max()});
 }
 
 void Warp::run_indexed_branch(const Instruction& instruction, Mask lanes) {
@@ -105,7 +117,9 @@ void Warp::run_indexed_branch(const Instruction& instruction, Mask lanes) {
 void Warp::exit(Mask lanes) {
   live_lanes_ &= ~lanes;
   for (Path& path : paths_) path.stalled = false;
-  if (live_lanes_ == 0) block_.barriers().warp_exited();
+  if (live_lanes_ != 0) return;
+  block_.warpgroups().warp_exited(*this);
+  block_.barriers().warp_exited();
 }
 
 void Warp::go_to(U32 target, Mask lanes) {

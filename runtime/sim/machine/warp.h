@@ -3,11 +3,11 @@
 #include <vector>
 
 #include "runtime/sim/machine/register_file.h"
+#include "runtime/sim/machine/wgmma_queue.h"
 
 namespace kernelgen::sim {
 
 class Block;
-struct Program;
 
 // Runs the lanes of one warp, together where they agree and in groups where they diverge.
 class Warp {
@@ -18,9 +18,16 @@ class Warp {
   // Runs until the warp has exited or waits at a barrier. Returns true if it stopped early instead, to give way.
   bool run();
   void set_at_barrier(bool waiting) { at_barrier_ = waiting; }
+  // Wakes the warp from a wait on an mbarrier, which may then fail.
+  void time_out() {
+    at_barrier_ = false;
+    timed_out_ = true;
+  }
+  bool has_timed_out() const { return timed_out_; }
 
   Block& block() const { return block_; }
   RegisterFile& registers() { return registers_; }
+  WgmmaQueue& wgmmas() { return wgmmas_; }
   int index() const { return index_; }
   int thread(int lane) const { return index_ * kWarpSize + lane; }
   Mask live_lanes() const { return live_lanes_; }
@@ -42,6 +49,7 @@ class Warp {
   std::vector<Path>::iterator next_path();
   void run_path(Path path);
   void run_control(const Instruction& instruction, Mask lanes);
+  void run_wait(const Instruction& instruction, Mask lanes);
   void run_indexed_branch(const Instruction& instruction, Mask lanes);
   void run_collective(const Instruction& instruction, Mask lanes);
   void exit(Mask lanes);
@@ -62,6 +70,8 @@ class Warp {
   U32 instruction_ = 0;
   U32 steps_ = 0;
   bool at_barrier_ = false;
+  bool timed_out_ = false;
+  WgmmaQueue wgmmas_;
 };
 
 }  // namespace kernelgen::sim

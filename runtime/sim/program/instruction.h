@@ -78,9 +78,18 @@ enum class Flow : U8 {
   kLiveLanes,          // bar.sync: all lanes that have not exited, at this instruction
   kLiveLanesAnywhere,  // barrier.sync: the same, at any instruction with this opcode
   kMemberLanes,        // shfl.sync: the live lanes that the last operand names, at any instruction with this opcode
+  kMaySleep,           // mbarrier.try_wait: runs again when the warp wakes, if it put the warp to sleep
   kBranch,
   kIndexedBranch,
   kExit,
+};
+
+// What the checks of asynchronous work must know about an instruction.
+enum class Role : U8 {
+  kPlain,
+  kCopy,          // a mov of one 32-bit register
+  kAsynchronous,  // a bulk copy, or an operation on an mbarrier
+  kWgmma,
 };
 
 struct Instruction {
@@ -88,6 +97,7 @@ struct Instruction {
   std::vector<Operand> operands;
   std::optional<Operand> guard;
   Flow flow = Flow::kNext;
+  Role role = Role::kPlain;
   bool starts_block = false;
   // Of diverged lanes, those with the lowest rank run first, which brings them together again.
   U32 rank = 0;

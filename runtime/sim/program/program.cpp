@@ -1,11 +1,13 @@
 #include "runtime/sim/program/program.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "runtime/sim/fault.h"
 #include "runtime/sim/isa/decoder.h"
 #include "runtime/sim/program/register_allocation.h"
 #include "runtime/sim/program/symbols.h"
+#include "runtime/sim/program/wgmma_registers.h"
 #include "support/target.h"
 
 namespace kernelgen::sim {
@@ -33,12 +35,25 @@ std::vector<ModuleVariable> allocate_variables(const ModuleSyntax& module) {
   return variables;
 }
 
+// ptxas gives a kernel with setmaxnreg all the registers that its directives allow. They come in eights.
+std::optional<U32> starting_registers(const KernelSyntax& kernel) {
+  constexpr U64 kRegistersPerSm = 65536;
+  constexpr U64 kMostPerThread = 256;
+  if (kernel.max_registers) return std::min(round_up(*kernel.max_registers, 8), kMostPerThread);
+  const std::optional<Extent> block = kernel.required_threads ? kernel.required_threads : kernel.max_threads;
+  if (!block) return std::nullopt;
+  const U64 threads = std::max<U64>(round_up(volume(*block), kWarpSize) * kernel.min_blocks, 1);
+  return std::min(kRegistersPerSm / threads / 8 * 8, kMostPerThread);
+}
+
 void translate(const ModuleSyntax& module, const KernelSyntax& kernel, const Target& target, Program& program) {
   Symbols symbols(module, kernel, program);
   for (const Statement& statement : kernel.statements) {
-    program.code.push_back(decode(statement, symbols, target.capability));
+    program.code.push_back(decode(statement, symbols, target));
+    program.is_asynchronous |= program.code.back().role >= Role::kAsynchronous;
     program.origins.push_back({statement.opcode, statement.line, statement.location});
   }
+  watch_wgmma_registers(symbols.values(), program);
   const std::vector<BasicBlock> blocks = find_basic_blocks(program.code);
   rank_instructions(blocks, program.code);
   program.registers = allocate_registers(symbols.values(), blocks, program.code);
@@ -72,7 +87,8 @@ std::vector<Program> load_ptx(std::string_view text, int device_capability) {
                         .sources = sources,
                         .variables = variables,
                         .max_threads = kernel.max_threads,
-                        .required_threads = kernel.required_threads});
+                        .required_threads = kernel.required_threads,
+                        .starting_registers = starting_registers(kernel)});
     translate(module, kernel, target, programs.back());
   }
   return programs;

@@ -10,6 +10,7 @@
 namespace kernelgen::sim {
 
 class SourceMap;
+struct WatchedInstruction;
 
 // Shared addresses start here, as they do behind a GPU's reserved bytes, so that a null address is out of bounds.
 inline constexpr U32 kSharedBase = 1024;
@@ -51,6 +52,7 @@ struct Program {
   struct Parameter {
     U64 offset;
     U64 bytes;
+    U64 alignment;
   };
 
   std::string name;
@@ -65,6 +67,10 @@ struct Program {
   U64 static_shared_bytes = 0;  // with the padding that aligns dynamic shared memory
   std::optional<Extent> max_threads;
   std::optional<Extent> required_threads;
+  std::optional<U32> starting_registers;  // of a thread, if the kernel's directives tell
+  bool is_asynchronous = false;           // it has wgmma, mbarriers or bulk copies
+  U32 wgmma_registers = 0;
+  std::vector<std::shared_ptr<const WatchedInstruction>> watched;  // that actions point at
 
   // "ld.shared.f32 (PTX line 90) at tile.cuh:12, inlined at prefill.cuh:80"
   std::string describe(U32 instruction) const;

@@ -14,7 +14,7 @@ U64 append(const Variable& variable, U64& used_bytes) {
 U64 place(const Variable& variable, Program& program) {
   if (variable.space == Space::kShared) return kSharedBase + append(variable, program.static_shared_bytes);
   if (variable.space == Space::kLocal) return append(variable, program.local_bytes);
-  program.parameters.push_back({append(variable, program.parameter_bytes), variable.bytes});
+  program.parameters.push_back({append(variable, program.parameter_bytes), variable.bytes, variable.alignment});
   return program.parameters.back().offset;
 }
 

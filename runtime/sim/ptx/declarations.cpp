@@ -56,19 +56,29 @@ OperandSyntax parse_scalar(Lexer& lexer) {
   return operand;
 }
 
+// After the opening brace.
+std::vector<OperandSyntax> parse_elements(Lexer& lexer) {
+  std::vector<OperandSyntax> elements;
+  do {
+    elements.push_back(parse_scalar(lexer));
+  } while (lexer.accept(","));
+  lexer.expect("}");
+  return elements;
+}
+
 OperandSyntax parse_address(Lexer& lexer) {
   OperandSyntax address = parse_scalar(lexer);
   address.form = Form::kAddress;
+  if (lexer.accept(",")) {
+    lexer.expect("{");
+    address.elements = parse_elements(lexer);
+  }
   lexer.expect("]");
   return address;
 }
 
 OperandSyntax parse_vector(Lexer& lexer) {
-  OperandSyntax vector{.form = Form::kVector};
-  do {
-    vector.elements.push_back(parse_scalar(lexer));
-  } while (lexer.accept(","));
-  lexer.expect("}");
+  const OperandSyntax vector{.form = Form::kVector, .elements = parse_elements(lexer)};
   return vector.elements.size() == 1 ? vector.elements[0] : vector;
 }
 

@@ -43,8 +43,10 @@ class KernelParser {
       kernel_.max_threads = parse_extent();
     } else if (lexer_.accept(".reqntid")) {
       kernel_.required_threads = parse_extent();
-    } else if (lexer_.accept(".minnctapersm") || lexer_.accept(".maxnreg")) {
-      lexer_.take_integer();
+    } else if (lexer_.accept(".minnctapersm")) {
+      kernel_.min_blocks = lexer_.take_integer();
+    } else if (lexer_.accept(".maxnreg")) {
+      kernel_.max_registers = lexer_.take_integer();
     } else if (lexer_.accept(".pragma")) {
       skip_pragma(lexer_);
     } else {

@@ -18,7 +18,7 @@ struct OperandSyntax {
     kInteger,
     kSingleBits,
     kDoubleBits,
-    kAddress,  // [name + value]; the name may be empty
+    kAddress,  // [name + value] or [name + value, {x, y}]; the name may be empty
     kVector,   // {a, b}
     kPair,     // a|b
   };
@@ -71,6 +71,8 @@ struct KernelSyntax {
   std::vector<Statement> statements;
   std::optional<std::array<U32, 3>> max_threads;
   std::optional<std::array<U32, 3>> required_threads;
+  std::optional<U64> max_registers;
+  U64 min_blocks = 1;
 
   const Symbol* find(int scope, std::string_view symbol) const;
 };
