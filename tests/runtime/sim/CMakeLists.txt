@@ -1,7 +1,8 @@
-kernelgen_library(sim_rig SOURCES rig.cpp USES kernelgen_sim GTest::gmock)
+kernelgen_library(sim_rig SOURCES planted.cpp rig.cpp USES kernelgen_sim GTest::gmock)
 
 kernelgen_test(sim
-  SOURCES checks_test.cpp compiled_test.cpp dependent_launch_test.cpp driver_test.cpp execution_test.cpp
-    hopper_triton_test.cpp instructions_test.cpp tensor_map_test.cpp triton_test.cpp
+  SOURCES bulk_copy_test.cpp checks_test.cpp compiled_test.cpp dependent_launch_test.cpp driver_test.cpp
+    execution_test.cpp hopper_triton_test.cpp instructions_test.cpp mbarrier_test.cpp tensor_map_test.cpp
+    triton_test.cpp warpgroup_test.cpp
   USES kernelgen_sim_rig kernelgen_compiler)
 target_compile_definitions(sim_tests PRIVATE KERNELGEN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")

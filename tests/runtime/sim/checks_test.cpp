@@ -1,44 +1,11 @@
 // Each check sees a planted fault, and lets its mended twin pass.
 
-#include "tests/runtime/sim/rig.h"
+#include "tests/runtime/sim/planted.h"
 
 namespace kernelgen::sim {
 namespace {
 
 using testing::HasSubstr;
-
-// The body has a hole, written `?`, that takes either the fault or its mend.
-struct Planted {
-  std::string name;
-  std::string body;
-  std::string faulty;
-  std::string mended;
-  CUresult result;
-  std::string story;
-  U32 threads = 32;
-  U32 blocks = 1;
-
-  Outcome run_with(const std::string& filling) const {
-    return run({.body = std::string(body).replace(body.find('?'), 1, filling), .threads = threads, .blocks = blocks});
-  }
-};
-
-void expect_caught(const std::vector<Planted>& cases) {
-  for (const Planted& planted : cases) {
-    SCOPED_TRACE(planted.name);
-    const Outcome faulty = planted.run_with(planted.faulty);
-    EXPECT_EQ(faulty.result, planted.result);
-    EXPECT_THAT(faulty.fault, HasSubstr(planted.story));
-    EXPECT_EQ(planted.run_with(planted.mended).fault, "");
-  }
-}
-
-constexpr CUresult kAddress = CUDA_ERROR_ILLEGAL_ADDRESS;
-constexpr CUresult kMisaligned = CUDA_ERROR_MISALIGNED_ADDRESS;
-constexpr CUresult kRace = CUDA_ERROR_LAUNCH_FAILED;
-constexpr CUresult kMisuse = CUDA_ERROR_ILLEGAL_INSTRUCTION;
-constexpr CUresult kStuck = CUDA_ERROR_LAUNCH_TIMEOUT;
-constexpr CUresult kInvalid = CUDA_ERROR_INVALID_PTX;
 
 // %r1 becomes the shared address of the word of thread %t ^ distance.
 std::string partner(int distance) { return formatted("xor.b32 %r1, %t, {}; mad.lo.u32 %r1, %r1, 4, %s;", distance); }

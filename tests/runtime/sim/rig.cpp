@@ -42,8 +42,9 @@ std::string Snippet::ptx() const {
       "mad.wide.u32 %my_in, %t, 4, %in; mad.wide.u32 %my_out, %t, 4, %out;"
       "mov.u32 %s, tile; mad.lo.u32 %my_s, %t, 4, %s;";
   return formatted(
-      ".version 9.0 .target {} .address_size 64 {} .entry test(.param .u64 in, .param .u64 out) {} {}\n{}\n}}", target,
-      module_variables, directives, kPrologue, body);
+      ".version 9.0 .target {} .address_size 64 {} .entry test(.param .u64 in, .param .u64 out{}) {} {}{}\n{}\n}}",
+      target, module_variables, map ? ", .param .align 64 .b8 map[128]" : "", directives, kPrologue,
+      map ? ".reg .b64 %map; cvta.param.u64 %map, map;" : "", body);
 }
 
 CUresult Snippet::launch(CUfunction function, CUstream stream, void** arguments) const {
@@ -59,7 +60,12 @@ Outcome run(const Snippet& snippet) {
   Outcome outcome{.out = std::vector<U32>(kBufferWords)};
   std::array buffers = {buffer_of("in", in, DeclaredBuffer::Use::kRead),
                         buffer_of("out", outcome.out, DeclaredBuffer::Use::kWrite)};
-  std::array<void*, 2> arguments = {&buffers[0].address, &buffers[1].address};
+  CUtensorMap map{};
+  if (std::optional<MapSpec> spec = snippet.map) {
+    spec->address += buffers[snippet.maps_out ? 1 : 0].address;
+    must(spec->encode(&map));
+  }
+  std::array<void*, 3> arguments = {&buffers[0].address, &buffers[1].address, &map};
   driver().declare_buffers(buffers);
   take_counters();
   CUmodule module = nullptr;
@@ -72,6 +78,11 @@ Outcome run(const Snippet& snippet) {
   if (outcome.result != CUDA_SUCCESS) outcome.fault = driver().describe_fault();
   outcome.counters = take_counters();
   return outcome;
+}
+
+std::string wait_on(std::string_view barrier, std::string_view parity) {
+  return formatted("{{ .reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, {}, {}; @!over bra again; }}",
+                   barrier, parity);
 }
 
 std::vector<U32> results_of(Snippet snippet) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,6 +62,9 @@ struct Snippet {
   std::string module_variables;
   std::string directives;
   bool dependent = false;
+  // A third argument, at %map. Its address is an offset into `in`, or into `out`.
+  std::optional<MapSpec> map;
+  bool maps_out = false;
 
   std::string ptx() const;
   CUresult launch(CUfunction function, CUstream stream, void** arguments) const;
@@ -77,6 +81,9 @@ Outcome run(const Snippet& snippet);
 
 // Runs the snippet, which must pass, and returns each thread's %r0.
 std::vector<U32> results_of(Snippet snippet);
+
+// A spin until the mbarrier's phase of this parity is over.
+std::string wait_on(std::string_view barrier, std::string_view parity = "0");
 
 template <class Function>
 std::vector<U32> for_threads(U32 threads, Function value_of) {
