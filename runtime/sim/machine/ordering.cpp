@@ -16,7 +16,7 @@ void Knowledge::clear() {
   past.clear();
 }
 
-Mask Ordering::known_lanes(Clock Knowledge::*clock, Event event, int warp, int lane) const {
+Mask Ordering::known_lanes(Knowledge::Part clock, Event event, int warp, int lane) const {
   Mask known = (warps_[warp].common.*clock).known_lanes(event.agent, event.time);
   for (const View& view : warps_[warp].views) {
     if (has(view.lanes, lane)) known |= (view.knowledge.*clock).known_lanes(event.agent, event.time);
@@ -24,7 +24,7 @@ Mask Ordering::known_lanes(Clock Knowledge::*clock, Event event, int warp, int l
   return event.agent == warp && clock != &Knowledge::fenced ? known | bit(lane) : known;
 }
 
-bool Ordering::each_knows(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const {
+bool Ordering::each_knows(Knowledge::Part clock, Event event, int warp, Mask lanes) const {
   if (event.is_covered_by((warps_[warp].common.*clock).known_lanes(event.agent, event.time))) return true;
   for (const int lane : Members(lanes)) {
     if (!event.is_covered_by(known_lanes(clock, event, warp, lane))) return false;
@@ -39,7 +39,7 @@ Knowledge& Ordering::knowledge_of(int warp, Mask lanes) {
   return found != views.end() ? found->knowledge : views.emplace_back(View{lanes, {}}).knowledge;
 }
 
-void Ordering::gather(Clock Knowledge::*clock, int warp, Mask lanes, Clock& into) const {
+void Ordering::gather(Knowledge::Part clock, int warp, Mask lanes, Clock& into) const {
   into.join(warps_[warp].common.*clock);
   for (const View& view : warps_[warp].views) {
     if ((view.lanes & lanes) != 0) into.join(view.knowledge.*clock);

@@ -8,6 +8,8 @@ namespace kernelgen::sim {
 
 // What a thread or a barrier knows of a block's earlier events.
 struct Knowledge {
+  using Part = Clock Knowledge::*;
+
   Clock visible;  // accesses that happen before
   Clock fenced;   // those of them that a proxy fence has opened to the async proxy
   Clock past;     // events that are surely over, whether or not their memory is visible
@@ -29,12 +31,12 @@ class Ordering {
     return event.is_covered_by(known_lanes(&Knowledge::visible, event, warp, lane));
   }
   // Whether each of `lanes` has the event in one of its clocks.
-  bool all_know(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const {
+  bool all_know(Knowledge::Part clock, Event event, int warp, Mask lanes) const {
     return (warps_[warp].common.*clock).covers_all_lanes(event.agent, event.time) ||
            each_knows(clock, event, warp, lanes);
   }
   // The lanes of the event's agent whose part in it this lane knows.
-  Mask known_lanes(Clock Knowledge::*clock, Event event, int warp, int lane) const;
+  Mask known_lanes(Knowledge::Part clock, Event event, int warp, int lane) const;
 
   void synchronize(int warp, Mask lanes);
   // Adds what the lanes have done and seen to a barrier's knowledge, for others to acquire.
@@ -59,9 +61,9 @@ class Ordering {
     std::vector<View> views;
   };
 
-  bool each_knows(Clock Knowledge::*clock, Event event, int warp, Mask lanes) const;
+  bool each_knows(Knowledge::Part clock, Event event, int warp, Mask lanes) const;
   Knowledge& knowledge_of(int warp, Mask lanes);
-  void gather(Clock Knowledge::*clock, int warp, Mask lanes, Clock& into) const;
+  void gather(Knowledge::Part clock, int warp, Mask lanes, Clock& into) const;
 
   std::vector<WarpKnowledge> warps_;
 };

@@ -25,25 +25,22 @@ inline bool SharedRaces::precedes(const Record& record, const Touch& touch) cons
 }
 
 // Folds the access into a like one by the same warp, if one is at the front of the list.
-[[gnu::always_inline]] inline void SharedRaces::remember(U32& list, const Touch& touch, bool writes_as_warp) {
+[[gnu::always_inline]] inline void SharedRaces::remember(U32& list, const Touch& touch, Kind kind) {
   const Actor& actor = touch.actor;
   const U32 now = ordering_.now(actor.warp);
   const Mask own_lanes = actor.collective ? 0 : bit(touch.lane);
-  const Mask lanes = writes_as_warp ? kAllLanes : own_lanes;
+  const Mask lanes = kind == Kind::kWriteOfWarp ? kAllLanes : own_lanes;
   for (U32 index = list; index != kEnd && records_[index].warp == actor.warp; index = records_[index].next) {
     Record& record = records_[index];
-    if (record.bytes != touch.bytes || record.strong != actor.strong) continue;
+    if (record.bytes != touch.bytes || record.kind != kind) continue;
     if (record.time != now && !precedes(record, touch)) continue;
     record.lanes = record.time == now ? record.lanes | lanes : lanes;
-    record.written_as_warp = writes_as_warp;
     record.time = now;
     record.instruction = actor.instruction;
     return;
   }
   const U32 index = new_record();
-  records_[index] = {
-      list,           now,  lanes, actor.instruction, touch.bytes, static_cast<U8>(actor.warp), actor.strong,
-      writes_as_warp, false};
+  records_[index] = {list, now, lanes, actor.instruction, touch.bytes, static_cast<U8>(actor.warp), kind};
   list = index;
 }
 
@@ -52,13 +49,13 @@ void SharedRaces::read(Actor actor, const Lanes<U32>& offsets, Mask lanes) {
     const Touch read = touch(actor, lane, offsets[lane]);
     if ((read.granule.in_flight & read.bytes) != 0) report_copy_in_flight(read, "reads");
     if (read.granule.writes != kEnd) check_read(read);
-    remember(read.granule.reads, read, false);
+    remember(read.granule.reads, read, actor.strong ? Kind::kStrong : Kind::kPlain);
   }
 }
 
 bool SharedRaces::is_visible(const Record& write, const Touch& read) const {
-  const bool own = write.warp == read.actor.warp && has(write.lanes, read.lane) && !write.strong;
-  if (!own || write.written_as_warp) return precedes(write, read);
+  const bool own = write.warp == read.actor.warp && has(write.lanes, read.lane) && write.kind == Kind::kPlain;
+  if (!own) return precedes(write, read);
   // A collective read hands this lane's bytes to the other lanes too.
   return !read.actor.collective || ordering_.precedes(write.event(), write.warp, read.lane ^ 1);
 }
@@ -68,12 +65,13 @@ void SharedRaces::check_read(Touch touch) const {
   ByteSet unsettled = touch.bytes;
   for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
     const Record& write = records_[index];
-    if (!write.strong && (write.bytes & unsettled) != 0 && is_visible(write, touch)) unsettled &= ~write.bytes;
+    if (!write.strong() && (write.bytes & unsettled) != 0 && is_visible(write, touch)) unsettled &= ~write.bytes;
   }
   for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
     const Record& write = records_[index];
-    const bool races = write.strong ? !touch.actor.strong && (write.bytes & touch.bytes) != 0 && !precedes(write, touch)
-                                    : (write.bytes & unsettled) != 0;
+    const bool races = write.strong()
+                           ? !touch.actor.strong && (write.bytes & touch.bytes) != 0 && !precedes(write, touch)
+                           : (write.bytes & unsettled) != 0;
     if (races) report_race(touch, "reads", write, "wrote");
   }
 }
@@ -92,12 +90,12 @@ SharedRaces::ByteSet SharedRaces::changed_bytes(const Touch& touch, Change chang
 void SharedRaces::supersede(U32& list, const Touch& touch, const Change* change) {
   for (U32* link = &list; *link != kEnd;) {
     Record& record = records_[*link];
-    if ((record.bytes & touch.bytes) != 0 && !(record.strong && touch.actor.strong)) {
+    if ((record.bytes & touch.bytes) != 0 && !(record.strong() && touch.actor.strong)) {
       if (precedes(record, touch)) {
         if (!touch.actor.strong) record.bytes &= ~touch.bytes;
       } else if (change == nullptr) {
         report_race(touch, "writes", record, "read");
-      } else if (record.strong || (record.bytes & changed_bytes(touch, *change)) != 0) {
+      } else if (record.strong() || (record.bytes & changed_bytes(touch, *change)) != 0) {
         report_race(touch, "writes", record, "wrote");
       }
     }
@@ -122,7 +120,8 @@ void SharedRaces::write(const Actor& actor, int lane, U32 offset, Change change)
   const Touch write = touch(actor, lane, offset);
   if ((write.granule.in_flight & write.bytes) != 0) report_copy_in_flight(write, "overwrites");
   check_write(write, change);
-  remember(write.granule.writes, write, actor.collective);
+  const Kind weak = actor.collective ? Kind::kWriteOfWarp : Kind::kPlain;
+  remember(write.granule.writes, write, actor.strong ? Kind::kStrong : weak);
 }
 
 void SharedRaces::begin_copy(const Actor& actor, int lane, U32 offset, Change change) {
@@ -140,7 +139,7 @@ void SharedRaces::begin_copy(const Actor& actor, int lane, U32 offset, Change ch
 void SharedRaces::finish_copy(const Actor& actor, int lane, U32 offset) {
   const Touch copy = touch(actor, lane, offset);
   copy.granule.in_flight &= ~copy.bytes;
-  remember(copy.granule.writes, copy, false);
+  remember(copy.granule.writes, copy, Kind::kPlain);
 }
 
 std::string SharedRaces::describe_thread(U32 thread) const {

@@ -55,6 +55,13 @@ class SharedRaces {
   static constexpr U16 kMbarrier = 0xffff;  // in place of a copying thread
   using ByteSet = U16;
 
+  enum class Kind : U8 {
+    kPlain,
+    kStrong,
+    kWriteOfWarp,  // no lane has it as its own
+    kAsyncProxy,
+  };
+
   struct Record {
     U32 next;
     U32 time;
@@ -62,10 +69,9 @@ class SharedRaces {
     U32 instruction;
     ByteSet bytes;
     U8 warp;  // or another agent
-    bool strong : 1;
-    bool written_as_warp : 1;  // no lane has it as its own
-    bool in_async_proxy : 1;
+    Kind kind;
 
+    bool strong() const { return kind == Kind::kStrong; }
     Event event() const { return {warp, lanes, time}; }
   };
 
@@ -96,9 +102,9 @@ class SharedRaces {
   void check_unknown_write(const Touch& touch);
   void check_async_reads(const Touch& write);
   void check_async_proxy_sees_writes(const Touch& touch, Mask lanes, std::string_view verb) const;
-  void add_write_of_phase(const Touch& touch, Event phase, bool in_async_proxy);
+  void add_write_of_phase(const Touch& touch, Event phase, Kind kind);
   void supersede(U32& list, const Touch& touch, const Change* change);
-  void remember(U32& list, const Touch& touch, bool writes_as_warp);
+  void remember(U32& list, const Touch& touch, Kind kind);
   U32 new_record();
   [[noreturn]] void report_race(const Touch& touch, std::string_view verb, const Record& record,
                                 std::string_view other_verb) const;

@@ -8,14 +8,29 @@ namespace kernelgen::sim {
 void SharedRaces::finish_copy_with(const Actor& actor, U32 offset, Event phase) {
   const Touch copy = touch(actor, 0, offset);
   copy.granule.in_flight &= ~copy.bytes;
-  add_write_of_phase(copy, phase, false);
+  add_write_of_phase(copy, phase, Kind::kPlain);
 }
 
-void SharedRaces::add_write_of_phase(const Touch& touch, Event phase, bool in_async_proxy) {
+void SharedRaces::add_write_of_phase(const Touch& touch, Event phase, Kind kind) {
   const U32 index = new_record();
-  records_[index] = {touch.granule.writes,         phase.time, 0,     touch.actor.instruction, touch.bytes,
-                     static_cast<U8>(phase.agent), false,      false, in_async_proxy};
+  records_[index] = {touch.granule.writes,         phase.time, 0, touch.actor.instruction, touch.bytes,
+                     static_cast<U8>(phase.agent), kind};
   touch.granule.writes = index;
+}
+
+[[gnu::always_inline]] inline void SharedRaces::check_async_proxy_sees_writes(const Touch& touch, Mask lanes,
+                                                                              std::string_view verb) const {
+  if (touch.granule.in_flight != 0) report_copy_in_flight(touch, verb);
+  for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
+    const Record& write = records_[index];
+    if (!ordering_.all_know(&Knowledge::visible, write.event(), touch.actor.warp, lanes)) {
+      report_race(touch, verb, write, "wrote");
+    }
+    if (write.kind != Kind::kAsyncProxy &&
+        !ordering_.all_know(&Knowledge::fenced, write.event(), touch.actor.warp, lanes)) {
+      report_missing_proxy_fence(touch, verb, write);
+    }
+  }
 }
 
 void SharedRaces::write_in_async_proxy(const Actor& actor, int lane, std::span<const U32> offsets, Event phase) {
@@ -23,7 +38,7 @@ void SharedRaces::write_in_async_proxy(const Actor& actor, int lane, std::span<c
     const Touch write = touch(actor, lane, offset);
     check_async_proxy_sees_writes(write, bit(lane), "overwrites");
     check_unknown_write(write);
-    add_write_of_phase(write, phase, true);
+    add_write_of_phase(write, phase, Kind::kAsyncProxy);
   }
 }
 
@@ -31,19 +46,6 @@ AsyncReads::Id SharedRaces::read_in_async_proxy(const Actor& actor, int lane, st
   const Mask lanes = actor.collective ? kAllLanes : bit(lane);
   for (const U32 offset : offsets) check_async_proxy_sees_writes(touch(actor, lane, offset), lanes, "reads");
   return async_reads_.begin(actor.warp, actor.collective ? 0 : lanes, actor.instruction, offsets);
-}
-
-inline void SharedRaces::check_async_proxy_sees_writes(const Touch& touch, Mask lanes, std::string_view verb) const {
-  if (touch.granule.in_flight != 0) report_copy_in_flight(touch, verb);
-  for (U32 index = touch.granule.writes; index != kEnd; index = records_[index].next) {
-    const Record& write = records_[index];
-    if (!ordering_.all_know(&Knowledge::visible, write.event(), touch.actor.warp, lanes)) {
-      report_race(touch, verb, write, "wrote");
-    }
-    if (!write.in_async_proxy && !ordering_.all_know(&Knowledge::fenced, write.event(), touch.actor.warp, lanes)) {
-      report_missing_proxy_fence(touch, verb, write);
-    }
-  }
 }
 
 void SharedRaces::check_async_reads(const Touch& write) {

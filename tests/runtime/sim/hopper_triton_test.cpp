@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <random>
 #include <sstream>
 
@@ -196,6 +197,29 @@ TEST(SimHopperTritonAttention, MatchesTheReference) {
   for (U32 row = 0; row < kTokens; ++row) {
     const std::vector<double> expected = attend(q, k, v, row);
     for (U32 channel = 0; channel < 64; ++channel) ASSERT_NEAR(out.at(row, channel), expected[channel], 1e-3) << row;
+  }
+}
+
+TEST(SimHopperTritonBox, OfRankFourIsWhereOrdinaryLoadsExpectIt) {
+  const ScopedDevice device("sm_90a");
+  const std::string ptx = fixture("box");
+  EXPECT_THAT(ptx, HasSubstr("swizzle mode and box: 3 64 8 1 2\n"));
+  std::vector<U16> source(std::size_t{3} * 4 * 12 * 128);
+  std::iota(source.begin(), source.end(), 0);
+  const std::vector<U16> out(1024);
+  std::array buffers = {buffer_of("source", source, DeclaredBuffer::Use::kRead),
+                        buffer_of("out", out, DeclaredBuffer::Use::kScratch)};
+  CUtensorMap map;
+  must(MapSpec{buffers[0].address, {128, 12, 4, 3}, {256, 3072, 12288}, {64, 8, 1, 2}, CU_TENSOR_MAP_SWIZZLE_128B}
+           .encode(&map));
+  U64 one = 1;
+  std::vector<void*> arguments(13, &one);
+  arguments[0] = &map;
+  arguments[9] = &buffers[1].address;
+  driver().declare_buffers(buffers);
+  must(driver().launch_kernel(load_function(ptx, "box"), 1, 1, 1, 128, 1, 1, 4096, nullptr, arguments.data(), nullptr));
+  for (U32 index = 0; index < out.size(); ++index) {
+    ASSERT_EQ(out[index], (((1 + index / 512) * 4 + 2) * 12 + 3 + index / 64 % 8) * 128 + 64 + index % 64) << index;
   }
 }
 

@@ -106,8 +106,14 @@ def attention(q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, tokens: 
     out.store([first_row, 0], (output / total[:, None]).to(tl.float16))
 
 
-def described(element: str, rows: int, columns: int) -> str:
-    return f"tensordesc<{element}[{rows},{columns}]>"
+@triton.jit
+def box(source: tl.tensor, out: tl.tensor, first: tl.int32) -> None:
+    """Reads what TMA wrote with ordinary loads."""
+    tl.store(out + tl.arange(0, 1024), source.load([first, first + 1, first + 2, 64]).reshape(1024))
+
+
+def described(element: str, *sides: int) -> str:
+    return f"tensordesc<{element}[{','.join(map(str, sides))}]>"
 
 
 def product_source(case: Product) -> Any:
@@ -133,8 +139,8 @@ def write_fixture(name: str, source: Any) -> None:
     header = f"// Made by make_hopper_fixtures.py with Triton {triton.__version__}.\n"
     header += f"// shared bytes: {kernel.metadata.shared}\n"
     for tensor_map in kernel.metadata.tensordesc_meta or []:
-        rows, columns = tensor_map["block_size"]
-        header += f"// swizzle mode and box: {tensor_map['swizzle']} {columns} {rows}\n"
+        sides = " ".join(map(str, reversed(tensor_map["block_size"])))
+        header += f"// swizzle mode and box: {tensor_map['swizzle']} {sides}\n"
     path = Path(__file__).parent / "fixtures" / "hopper" / f"{name}.ptx"
     path.write_text(header + without_debug_information(kernel.asm["ptx"]))
 
@@ -143,6 +149,8 @@ def main() -> None:
     for case in PRODUCTS:
         write_fixture(case.name, product_source(case))
     write_fixture("attention", attention_source())
+    box_signature = {"source": described("fp16", 2, 1, 8, 64), "out": "*fp16", "first": "i32"}
+    write_fixture("box", ASTSource(box, box_signature, {}, {(1,): [["tt.divisibility", 16]]}))
 
 
 if __name__ == "__main__":
