@@ -56,12 +56,14 @@ void KernelStub::constant(std::string_view type, std::string_view name, std::str
 GeneratedKernel KernelStub::finish(const Entry& entry) const {
   std::string text =
       formatted(R"(#include "{0}/{1}.cuh"
+#include "primitives/grid_dependency.cuh"
 
 struct Config {{
 {2}}};
 
 extern "C" __global__ void __launch_bounds__({3}, {4})
 {5}(const __grid_constant__ kg::{0}::{6} params) {{
+  kg::await_previous_kernel();
   kg::{0}::{1}<Config>(params);
 }}
 )",

@@ -8,6 +8,14 @@
 #include "support/error.h"
 
 namespace kernelgen {
+namespace {
+
+// Programmatic dependent launch. Drivers before CUDA 12.3 cannot capture it in a graph, so they do without.
+bool kernels_can_overlap(const Target& target, const DeviceProperties& gpu) {
+  return target.capability >= 90 && gpu.driver_version >= 12'030;
+}
+
+}  // namespace
 
 std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<const GeneratedKernel> kernels,
                                                std::span<const std::uint32_t> chosen, const Target& target,
@@ -86,7 +94,9 @@ void DeviceProgram::load(std::span<const std::uint32_t> kernels) {
     const std::lock_guard lock(mutex_);
     Resident& resident = residents_[kernels[i]];
     if (resident.loaded.function != nullptr) continue;
-    resident = {found[i], {function, kernel.source.name.c_str(), kernel.threads, kernel.shared_bytes}};
+    resident = {found[i],
+                {function, kernel.source.name.c_str(), kernel.threads, kernel.shared_bytes,
+                 kernels_can_overlap(target_, properties_)}};
   }
 }
 

@@ -44,6 +44,29 @@ void write_argument(char* bytes, const PackedArgument& argument, const CallAddre
   }
 }
 
+CUresult launch_in_turn(const Driver& driver, const LoadedKernel& kernel, std::uint32_t blocks, CUstream stream,
+                        void* argument) {
+  return driver.launch_kernel(kernel.function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes, stream,
+                              &argument, nullptr);
+}
+
+CUresult launch_as_dependent(const Driver& driver, const LoadedKernel& kernel, std::uint32_t blocks, CUstream stream,
+                             void* argument) {
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = blocks,
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(kernel.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
+                              .hStream = stream,
+                              .attrs = &overlap,
+                              .numAttrs = 1};
+  return driver.launch_kernel_ex(&config, kernel.function, &argument, nullptr);
+}
+
 }  // namespace
 
 ReadyLaunch::ReadyLaunch(const CallView& call, LaunchBlock block, std::vector<LoadedKernel> kernels)
@@ -113,12 +136,13 @@ void ReadyLaunch::encode_maps(const Driver& driver, const CallAddresses& address
 void ReadyLaunch::launch(const Driver& driver, const CallAddresses& addresses, CUstream stream) {
   if (!maps_encoded_) encode_maps(driver, addresses);
   alignas(CUtensorMap) std::array<char, kMaxArgumentBytes> argument;  // NOLINT(*-member-init): filled before each use
-  void* argument_pointer = argument.data();
   const LoadedKernel* kernel = kernels_.data();
   for (const KernelLaunch& launch : block_.launches) {
     write_argument(argument.data(), launch.argument, addresses, driver);
-    const CUresult result = driver.launch_kernel(kernel->function, launch.blocks, 1, 1, kernel->threads, 1, 1,
-                                                 kernel->shared_bytes, stream, &argument_pointer, nullptr);
+    // The first waits its turn: kernels read the caller's inputs as constants, and whatever ran before may write them.
+    const CUresult result = kernel != kernels_.data() && kernel->awaits_previous
+                                ? launch_as_dependent(driver, *kernel, launch.blocks, stream, argument.data())
+                                : launch_in_turn(driver, *kernel, launch.blocks, stream, argument.data());
     if (result != CUDA_SUCCESS) driver.check(result, formatted("launching {}", kernel->name));
     ++kernel;
   }

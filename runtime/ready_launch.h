@@ -16,6 +16,7 @@ struct LoadedKernel {
   const char* name;  // lasts as long as the operator
   int threads;
   int shared_bytes;
+  bool awaits_previous;  // so it may start before the kernel ahead of it has ended
 };
 
 // A launch block with its kernels loaded: all that is left to do is to check the addresses and write them in.

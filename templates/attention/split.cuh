@@ -4,6 +4,7 @@
 #include "attention/results.cuh"
 #include "attention/sequence_work.cuh"
 #include "primitives/even_shares.cuh"
+#include "primitives/grid_dependency.cuh"
 
 namespace kg::attention {
 
@@ -26,6 +27,7 @@ void split_around(const Params& params, MainLoop main_loop) {
     const auto [keys, key_tiles] = work.keys_for(tile, steps);
     WarpResult<Config> result;
     main_loop(tile, keys, key_tiles, result);
+    if (!shares.has_more()) let_next_kernel_start();
     merge_key_warps(result);
     if (part_count == 1) {
       write_final_rows(params, tile, result);

@@ -78,7 +78,7 @@ void store_global(u64 address, const T& value) {
   store_global(address, 0, value);
 }
 
-// For data that no thread of this launch writes.
+// For data that no kernel of this call writes: the compiler may move the load above await_previous_kernel().
 template <class T>
 T read_constant(u64 address, i64 index) {
   return __ldg(reinterpret_cast<const T*>(address) + index);

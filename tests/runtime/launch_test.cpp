@@ -185,6 +185,7 @@ class DsaDecodeStep : public testing::Test {
 
   DsaDecodeStep() {
     driver_.launch_kernel = [](auto...) { return count<&Cost::launches>(); };
+    driver_.launch_kernel_ex = [](auto...) { return count<&Cost::launches>(); };
     count_as_memory_calls(driver_.physical_create, driver_.memory_set_async, driver_.copy_to_device_async,
                           driver_.copy_to_host_async, driver_.copy_on_device_async, driver_.stream_synchronize,
                           driver_.event_synchronize);

@@ -7,12 +7,10 @@
 #include "runtime/driver/driver.h"
 
 // launch-cost splits its profile where this function starts, so no other may share its code.
-extern "C" [[gnu::visibility("default")]] CUresult stub_launch_kernel(CUfunction function, unsigned /*grid_x*/,
-                                                                      unsigned /*grid_y*/, unsigned /*grid_z*/,
-                                                                      unsigned /*block_x*/, unsigned /*block_y*/,
-                                                                      unsigned /*block_z*/, unsigned /*shared_bytes*/,
-                                                                      CUstream /*stream*/, void** /*arguments*/,
-                                                                      void** /*extra*/) {
+extern "C" [[gnu::visibility("default"), gnu::noinline]] CUresult stub_launch_kernel(
+    CUfunction function, unsigned /*grid_x*/, unsigned /*grid_y*/, unsigned /*grid_z*/, unsigned /*block_x*/,
+    unsigned /*block_y*/, unsigned /*block_z*/, unsigned /*shared_bytes*/, CUstream /*stream*/, void** /*arguments*/,
+    void** /*extra*/) {
   return function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
@@ -46,6 +44,10 @@ Driver stub_driver() {
   driver.memory_allocate = [](CUdeviceptr* address, std::size_t) { return answer(address, CUdeviceptr{1} << 36); };
   driver.address_reserve = [](CUdeviceptr* address, auto...) { return answer(address, CUdeviceptr{1} << 44); };
   driver.launch_kernel = stub_launch_kernel;
+  driver.launch_kernel_ex = [](const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
+    return stub_launch_kernel(function, config->gridDimX, 1, 1, config->blockDimX, 1, 1, config->sharedMemBytes,
+                              config->hStream, arguments, extra);
+  };
   return driver;
 }
 
