@@ -40,7 +40,8 @@ kernelgen_status status_of(ErrorKind kind) {
 }
 
 EngineOptions engine_options(const kernelgen_options& given) {
-  constexpr std::uint32_t kKnownFlags = KERNELGEN_FLAG_NO_COMPILE | KERNELGEN_FLAG_CHECK_METADATA;
+  constexpr std::uint32_t kKnownFlags =
+      KERNELGEN_FLAG_NO_COMPILE | KERNELGEN_FLAG_CHECK_METADATA | KERNELGEN_FLAG_PORTABLE;
   if ((given.flags & ~kKnownFlags) != 0) refuse("options.flags has the unknown bits {:#x}", given.flags & ~kKnownFlags);
   EngineOptions options;
   if (given.cache_dir != nullptr) options.cache.folder = given.cache_dir;
@@ -48,6 +49,7 @@ EngineOptions engine_options(const kernelgen_options& given) {
   options.sm_count = given.sm_count;
   options.cache.may_compile = (given.flags & KERNELGEN_FLAG_NO_COMPILE) == 0;
   options.check_metadata = (given.flags & KERNELGEN_FLAG_CHECK_METADATA) != 0;
+  options.portable = (given.flags & KERNELGEN_FLAG_PORTABLE) != 0;
   if (given.log != nullptr) {
     options.cache.log.callback = [given](LogLevel level, const std::string& message) {
       given.log(given.log_user_data, level == LogLevel::kNotice ? KERNELGEN_LOG_NOTICE : KERNELGEN_LOG_PROGRESS,

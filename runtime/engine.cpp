@@ -1,5 +1,6 @@
 #include "runtime/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/loaded_operator.h"
@@ -18,6 +19,11 @@ EngineOptions with_environment(EngineOptions options) {
   return options;
 }
 
+const Target& portable_form_of(const Target& target) {
+  return *std::ranges::find_if(
+      all_targets(), [&](const Target& other) { return other.capability == target.capability && !other.specific; });
+}
+
 Device simulated_device(const EngineOptions& options) {
   if (options.sm_count < 0 || options.sm_count > kMostSms) {
     refuse("sm_count is {}, but must be from 1 to {}, or 0 for the target's usual card", options.sm_count, kMostSms);
@@ -30,9 +36,12 @@ Device simulated_device(const EngineOptions& options) {
 }  // namespace
 
 Engine::Engine(EngineOptions options)
-    : options_(with_environment(std::move(options))),
-      kernels_(options_.cache),
-      simulator_(simulated_device(options_)) {}
+    : options_(with_environment(std::move(options))), kernels_(options_.cache), simulator_(simulated_device(options_)) {
+  if (options_.portable && options_.target != nullptr && options_.target->specific) {
+    refuse("arch is {}, but KERNELGEN_FLAG_PORTABLE asks for {}", options_.target->name,
+           portable_form_of(*options_.target).name);
+  }
+}
 
 std::shared_ptr<LoadedOperator> Engine::load(Spec spec) {
   const std::lock_guard lock(mutex_);
@@ -52,7 +61,10 @@ Device Engine::device_for(kernelgen_device device) const {
 }
 
 const Target& Engine::target_for(const DeviceProperties& gpu) const {
-  if (options_.target == nullptr) return target_for_device(gpu.capability);
+  if (options_.target == nullptr) {
+    const Target& best = target_for_device(gpu.capability);
+    return options_.portable ? portable_form_of(best) : best;
+  }
   if (!options_.target->runs_on(gpu.capability)) {
     refuse("kernels for {} cannot run on {}, whose compute capability is {}.{}", options_.target->name, gpu.name,
            gpu.capability / 10, gpu.capability % 10);

@@ -20,6 +20,7 @@ struct EngineOptions {
   const Target* target = nullptr;  // null: each GPU's own, and the default target on the simulator
   int sm_count = 0;                // of the simulated GPU; 0: that of the target's usual card
   bool check_metadata = false;
+  bool portable = false;               // passes over a GPU's `a` target
   const Driver* gpu_driver = nullptr;  // null: the installed driver
 };
 
@@ -34,7 +35,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Host memory belongs to the simulator.
   Device device_for(kernelgen_device device) const;
-  // The target of the options if there is one, provided that the GPU can run it; else the GPU's best.
+  // The target of the options if there is one, provided that the GPU can run it; else the GPU's best that they allow.
   const Target& target_for(const DeviceProperties& gpu) const;
 
   const EngineOptions& options() const { return options_; }

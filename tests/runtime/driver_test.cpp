@@ -70,6 +70,16 @@ TEST_F(Devices, EachGetKernelsAndPlansOfTheirOwn) {
   EXPECT_THAT(gpu.context_stack, IsEmpty());
 }
 
+TEST_F(Devices, GetThePortableKernelsOnRequest) {
+  const auto target_of = [](int capability, EngineOptions options) {
+    return Engine(std::move(options)).target_for({.capability = capability}).name;
+  };
+  EXPECT_EQ(target_of(90, {}), "sm_90a");
+  EXPECT_EQ(target_of(90, {.portable = true}), "sm_90");
+  EXPECT_EQ(target_of(86, {.target = &parse_target("sm_80"), .portable = true}), "sm_80");
+  for (const int other : {80, 87, 89, 103, 120}) EXPECT_EQ(target_of(other, {.portable = true}), target_of(other, {}));
+}
+
 TEST_F(Devices, UseTheCallersContextAndStream) {
   EditableCall decode = batch();
   op->launch(decode.call);

@@ -59,12 +59,23 @@ TEST_F(Library, LaunchesThroughTheInstalledDriver) {
   EXPECT_THAT(failure(KERNELGEN_DEVICE_FAILED, [&] { launch_one_token(op, cuda_device()); }), HasSubstr("error 700"));
 }
 
+TEST_F(Library, AsksForThePortableKernelsByAFlag) {
+  const auto missing_kernel = [&](std::uint32_t flags) {
+    const Context context({.cache_dir = folder.path().c_str(), .flags = flags | KERNELGEN_FLAG_NO_COMPILE});
+    return failure(KERNELGEN_NOT_CACHED, [&] { context.load_json(packed_attention()).prepare(kSimulator); });
+  };
+  EXPECT_THAT(missing_kernel(0), HasSubstr("for sm_90a "));
+  EXPECT_THAT(missing_kernel(KERNELGEN_FLAG_PORTABLE), HasSubstr("for sm_90 "));
+}
+
 TEST_F(Library, NamesAWrongOptionOrLimit) {
   const auto refusal = [](kernelgen_options options) {
     return failure(KERNELGEN_BAD_INPUT, [&] { Context{options}; });
   };
   EXPECT_THAT(refusal({.arch = "sm_75"}), HasSubstr("the targets are sm_80"));
   EXPECT_THAT(refusal({.sm_count = -1}), HasSubstr("sm_count is -1"));
+  EXPECT_EQ(refusal({.arch = "sm_90a", .flags = KERNELGEN_FLAG_PORTABLE}),
+            "arch is sm_90a, but KERNELGEN_FLAG_PORTABLE asks for sm_90");
   EXPECT_THAT(refusal({.flags = 8}), HasSubstr("unknown bits 0x8"));
   const Operator op = Context().load_json(packed_attention());
   EXPECT_THAT(failure(KERNELGEN_BAD_INPUT, [&] { op.workspace_size(kSimulator, {-1, 1, 1}); }),

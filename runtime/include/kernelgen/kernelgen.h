@@ -79,8 +79,9 @@ enum {
 typedef void (*kernelgen_log_callback)(void* user_data, int32_t level, const char* message);
 
 enum {
-  KERNELGEN_FLAG_NO_COMPILE = 1,    /* a cache miss is an error; KERNELGEN_NO_COMPILE=1 does the same */
-  KERNELGEN_FLAG_CHECK_METADATA = 2 /* each launch reads its metadata back and checks it; so does KERNELGEN_CHECK=1 */
+  KERNELGEN_FLAG_NO_COMPILE = 1,     /* a cache miss is an error; KERNELGEN_NO_COMPILE=1 does the same */
+  KERNELGEN_FLAG_CHECK_METADATA = 2, /* each launch reads its metadata back and checks it; so does KERNELGEN_CHECK=1 */
+  KERNELGEN_FLAG_PORTABLE = 4        /* the kernels that all GPUs share: sm_90's on Hopper, and no change elsewhere */
 };
 
 typedef struct kernelgen_options {
