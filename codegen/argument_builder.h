@@ -24,7 +24,10 @@ class ArgumentBuilder {
 
  public:
   // Padding is stored and compared with the rest, so it is zeroed too.
-  explicit ArgumentBuilder(const CallView& call) : call_(call) { std::memset(&params_, 0, sizeof params_); }
+  explicit ArgumentBuilder(const CallView& call) : call_(call) {
+    std::memset(&params_, 0, sizeof params_);
+    slots_.reserve(kMaxTensors);
+  }
 
   Params& params() { return params_; }
 
@@ -73,9 +76,11 @@ class ArgumentBuilder {
     maps_.push_back({offset_of(&member), static_cast<std::uint32_t>(index), shape});
   }
 
-  // A kernel may take only the first `bytes`.
+  // What a bound member holds by now is added to its address. A kernel may take only the first `bytes`.
   PackedArgument packed(std::size_t bytes = sizeof(Params)) const {
     PackedArgument argument{std::string(start(), bytes), slots_, maps_};
+    for (AddressSlot& slot : argument.slots) std::memcpy(&slot.addend, start() + slot.offset, sizeof slot.addend);
+    if (bytes == sizeof(Params)) return argument;
     const auto is_cut_off = [bytes](const auto& slot) { return slot.offset >= bytes; };
     std::erase_if(argument.slots, is_cut_off);
     std::erase_if(argument.maps, is_cut_off);
@@ -85,12 +90,12 @@ class ArgumentBuilder {
  private:
   const char* start() const { return reinterpret_cast<const char*>(&params_); }
 
-  std::uint16_t offset_of(const void* member) const {
-    return static_cast<std::uint16_t>(static_cast<const char*>(member) - start());
+  std::uint32_t offset_of(const void* member) const {
+    return static_cast<std::uint32_t>(static_cast<const char*>(member) - start());
   }
 
   void add_slot(const unsigned long long& member, int source) {
-    slots_.push_back({offset_of(&member), static_cast<std::uint16_t>(source)});
+    slots_.push_back({offset_of(&member), static_cast<std::uint32_t>(source)});
   }
 
   Params params_{};

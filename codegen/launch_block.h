@@ -25,12 +25,13 @@ struct Machine {
   int sm_count;
 };
 
-// At launch, an address is added to the 64 bits at this place in the argument.
+// At launch, an address is written to the 64 bits at this place in the argument.
 struct AddressSlot {
-  static constexpr std::uint16_t kWorkspace = kMaxTensors;
+  static constexpr std::uint32_t kWorkspace = kMaxTensors;
 
-  std::uint16_t offset;
-  std::uint16_t source;  // a tensor's position in the signature, or kWorkspace
+  std::uint32_t offset;
+  std::uint32_t source;  // a tensor's position in the signature, or kWorkspace
+  std::uint64_t addend;  // to the source's address
 
   bool operator==(const AddressSlot&) const = default;
 };

@@ -19,10 +19,11 @@ inline std::uint64_t address_of(const kernelgen_tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
 }
 
-// A negative hint has a bucket that no valid one has.
+inline constexpr std::uint32_t kLargestHintBucket = 1 << 30;
+
+// For a hint that is not negative.
 inline std::uint32_t hint_bucket(std::int64_t hint) {
-  if (hint <= 0) return hint == 0 ? 0 : UINT32_MAX;
-  return std::bit_ceil(static_cast<std::uint32_t>(std::min<std::int64_t>(hint, 1 << 30)));
+  return hint == 0 ? 0 : std::bit_ceil(static_cast<std::uint32_t>(std::min<std::int64_t>(hint, kLargestHintBucket)));
 }
 
 // That of its first tensor. Refuses a call that has none.

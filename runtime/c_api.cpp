@@ -143,5 +143,9 @@ kernelgen_status kernelgen_workspace_size(kernelgen_operator* op, kernelgen_devi
 }
 
 kernelgen_status kernelgen_launch(kernelgen_operator* op, const kernelgen_call* call) {
-  return guarded([&] { required(op, "op")->loaded->launch(read_versioned(call, "call")); });
+  return guarded([&] {
+    kernelgen::LoadedOperator& loaded = *required(op, "op")->loaded;
+    if (required(call, "call")->struct_size == sizeof *call) return loaded.launch(*call);  // spares the copy
+    loaded.launch(read_versioned(call, "call"));
+  });
 }

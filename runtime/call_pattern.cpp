@@ -16,15 +16,17 @@ static_assert(kKindBytes == sizeof(kernelgen_device) + sizeof(std::int32_t) + si
 
 }  // namespace
 
+CallPattern::HintRange::HintRange(std::uint32_t bucket)
+    : least(bucket == 0 ? 0 : bucket / 2 + 1), width((bucket == kLargestHintBucket ? INT64_MAX : bucket) - least) {}
+
 CallPattern::CallPattern(const kernelgen_call& call, const BoundCall& bound)
-    : max_q_len_(bound.shape().max_q_len), max_kv_len_(bound.shape().max_kv_len) {
+    : argument_count_(call.argument_count), max_q_len_(bound.shape().max_q_len), max_kv_len_(bound.shape().max_kv_len) {
   arguments_.reserve(call.argument_count);
   for (const auto& [name, tensor] : std::span(call.arguments, call.argument_count)) {
     const std::size_t position = find_tensor(bound.signature(), name);
     Argument& argument = arguments_.emplace_back(Argument{bound.signature()[position].name.data(), position});
     if (tensor == nullptr) continue;
     const TensorLayout& layout = bound.shape().tensors[position];
-    argument.given = true;
     argument.dense = tensor->strides == nullptr;
     argument.tensor = *tensor;
     argument.sizes = layout.sizes;
@@ -43,30 +45,37 @@ std::uint64_t CallPattern::hash_of(const kernelgen_call& call) {
   return (hash * kHashFactor) >> 32;
 }
 
-inline bool CallPattern::Argument::has_layout_of(const kernelgen_tensor& other) const {
-  if (std::memcmp(&tensor.device, &other.device, kKindBytes) != 0 || other.shape == nullptr) return false;
-  if (other.strides == nullptr) return dense && std::equal(other.shape, other.shape + other.ndim, sizes.begin());
+template <int kRank>
+bool CallPattern::Argument::has_dimensions_of(const kernelgen_tensor& other) const {
 #pragma GCC unroll kMaxRank
-  for (int dimension = 0; dimension < kMaxRank; ++dimension) {
+  for (int dimension = 0; dimension < kRank; ++dimension) {
     if (sizes[dimension] != other.shape[dimension] || strides[dimension] != other.strides[dimension]) return false;
-    if (dimension + 1 == other.ndim) break;
   }
   return true;
 }
 
+inline bool CallPattern::Argument::has_layout_of(const kernelgen_tensor& other) const {
+  if (std::memcmp(&tensor.device, &other.device, kKindBytes) != 0 || other.shape == nullptr) return false;
+  if (other.strides == nullptr) return dense && std::equal(other.shape, other.shape + other.ndim, sizes.begin());
+  static_assert(kMaxRank == 4);
+  if (tensor.ndim > 2) return tensor.ndim == 3 ? has_dimensions_of<3>(other) : has_dimensions_of<4>(other);
+  // An argument that was left out has no dimensions, and is not dense.
+  return tensor.ndim == 2 ? has_dimensions_of<2>(other) : tensor.ndim == 1 && has_dimensions_of<1>(other);
+}
+
 bool CallPattern::matches(const kernelgen_call& call, CallAddresses& addresses) const {
-  if (call.argument_count != arguments_.size()) return false;
-  if (hint_bucket(call.max_q_len) != max_q_len_ || hint_bucket(call.max_kv_len) != max_kv_len_) return false;
+  if (call.argument_count != argument_count_ || call.arguments == nullptr) return false;
+  if (!max_q_len_.holds(call.max_q_len) || !max_kv_len_.holds(call.max_kv_len)) return false;
   addresses[AddressSlot::kWorkspace] = reinterpret_cast<std::uintptr_t>(call.workspace);
   const kernelgen_argument* next = call.arguments;
   for (const Argument& known : arguments_) {
     const auto& [name, tensor] = *next++;
     if (name == nullptr || std::strcmp(name, known.name) != 0) return false;
     if (tensor == nullptr) {
-      if (known.given) return false;
+      if (known.tensor.ndim != 0) return false;
       continue;
     }
-    if (!known.given || !known.has_layout_of(*tensor)) return false;
+    if (!known.has_layout_of(*tensor)) return false;
     addresses[known.position] = address_of(*tensor);
   }
   return true;

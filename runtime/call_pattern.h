@@ -24,20 +24,30 @@ class CallPattern {
   bool matches(const kernelgen_call& call, CallAddresses& addresses) const;
 
  private:
+  // The hints that hint_bucket() rounds to one value.
+  struct HintRange {
+    explicit HintRange(std::uint32_t bucket);
+    bool holds(std::int64_t hint) const { return hint - least <= width; }
+
+    std::uint64_t least;
+    std::uint64_t width;
+  };
   struct Argument {
     const char* name;  // the signature's
     std::size_t position;
-    bool given;
     bool dense;               // whether its strides were left out
-    kernelgen_tensor tensor;  // for its device, rank and dtype
+    kernelgen_tensor tensor;  // for its device, rank and dtype; zero if it was left out
     std::array<std::int64_t, kMaxRank> sizes;
     std::array<std::int64_t, kMaxRank> strides;
 
     bool has_layout_of(const kernelgen_tensor& other) const;
+    template <int kRank>
+    bool has_dimensions_of(const kernelgen_tensor& other) const;
   };
 
-  std::uint32_t max_q_len_;
-  std::uint32_t max_kv_len_;
+  std::size_t argument_count_;
+  HintRange max_q_len_;
+  HintRange max_kv_len_;
   std::vector<Argument> arguments_;
 };
 

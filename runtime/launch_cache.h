@@ -6,6 +6,7 @@
 
 #include "runtime/call_pattern.h"
 #include "runtime/ready_launch.h"
+#include "support/per_thread.h"
 
 namespace kernelgen {
 
@@ -22,7 +23,17 @@ class LaunchCache {
     const Driver* driver;
     std::uint64_t context_id;
 
+    bool context_is_current() const {
+      unsigned long long current = 0;
+      return driver->context_get_id(nullptr, &current) == CUDA_SUCCESS && current == context_id;
+    }
     bool operator==(const Owner&) const = default;
+  };
+
+  struct Entry {
+    Owner owner;
+    CallPattern pattern;
+    ReadyLaunch launch;
   };
 
   struct Key {
@@ -36,24 +47,39 @@ class LaunchCache {
     std::uint64_t hash;
   };
 
-  static LaunchCache& of_this_thread();
+  static LaunchCache& of_this_thread() { return PerThread<LaunchCache>::get(); }
 
   // Results are valid until the next insert. A hit also gives the call's addresses.
-  ReadyLaunch* find(const Key& key, CallAddresses& addresses);
-  ReadyLaunch& insert(const Key& key, const BoundCall& bound, ReadyLaunch launch);
+  Entry* find(const Key& key, CallAddresses& addresses);
+  Entry& insert(const Key& key, const BoundCall& bound, ReadyLaunch launch);
+
+  // The operator's latest entry, if it serves this call in the current CUDA context. The layers of a step repeat one
+  // shape, so this is the usual hit. It needs no hash, and the pattern vouches for the context's device.
+  Entry* find_latest(std::uint64_t operator_serial, const kernelgen_call& call, CallAddresses& addresses) {
+    const auto [way, likely_next] = latest_[operator_serial % latest_.size()];
+    if (!likely_next) return nullptr;
+    Entry& entry = *way->entry;
+    if (entry.owner.operator_serial != operator_serial || !entry.owner.context_is_current()) return nullptr;
+    if (!entry.pattern.matches(call, addresses)) return nullptr;
+    way->last_use = ++clock_;
+    return &entry;
+  }
 
  private:
-  struct Entry {
-    Owner owner;
-    CallPattern pattern;
-    ReadyLaunch launch;
-  };
   struct Way {
     std::uint64_t hash = 0;
     std::uint64_t last_use = 0;
     std::unique_ptr<Entry> entry;
   };
 
+  struct Latest {
+    Way* way = nullptr;
+    bool likely_next = false;  // not while shapes take turns, when trying it would be wasted
+  };
+
+  Entry& use(Way& way, bool is_new);
+
+  std::array<Latest, 64> latest_;  // by operator
   std::array<std::array<Way, kWays>, kSets> sets_;
   std::uint64_t clock_ = 0;
 };

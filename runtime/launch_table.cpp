@@ -33,6 +33,7 @@ LaunchTable::LaunchTable(KernelCache& cache, const Spec& spec, const Target& tar
 }
 
 const LaunchBlock* LaunchTable::find(int sm_count, std::string_view shape) const {
+  if (entries_.empty()) return nullptr;
   const std::uint64_t hash = quick_hash(shape);
   for (const Entry& entry : entries_) {
     if (entry.shape_hash == hash && entry.sm_count == sm_count && entry.shape == shape) return &entry.block;

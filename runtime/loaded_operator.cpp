@@ -32,7 +32,7 @@ ReadyLaunch make_ready(const BoundCall& call, DeviceProgram& program, CUstream s
   std::vector<LoadedKernel> kernels;
   kernels.reserve(block.launches.size());
   for (const KernelLaunch& launch : block.launches) kernels.push_back(program.resident(launch.kernel).loaded);
-  return {CallView(call.signature(), call.shape()), std::move(block), std::move(kernels)};
+  return {CallView(call.signature(), call.shape()), std::move(block), kernels};
 }
 
 }  // namespace
@@ -67,27 +67,38 @@ std::size_t LoadedOperator::workspace_size(kernelgen_device device, const CallLi
   return workspace_bound(spec_, {engine_->target_for(properties), properties.sm_count}, limits);
 }
 
+inline void LoadedOperator::check_and_launch(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call,
+                                             const CallAddresses& addresses) const {
+  ready.check_addresses(spec_.signature, addresses, call.workspace_bytes);
+  if (engine_->options().check_metadata || driver.is_simulator()) {
+    launch_with_guards(ready, driver, call);
+  } else {
+    ready.launch(driver, addresses, stream_of(call));
+  }
+}
+
 // tools/benchmarks/launch-cost holds a hit to its budget of instructions.
 void LoadedOperator::launch(const kernelgen_call& call) {
-  const Device device = engine_->device_for(device_of(call));
-  const Driver& driver = *device.driver;
-  const DeviceScope scope(device);
-
-  LaunchCache& cache = LaunchCache::of_this_thread();
-  const LaunchCache::Key key({serial_, &driver, scope.context_id()}, call);
   CallAddresses addresses;  // NOLINT(*-member-init): a hit sets those that are read
-  ReadyLaunch* ready = cache.find(key, addresses);
-  if (ready == nullptr) {
+  if (LaunchCache::Entry* const latest = LaunchCache::of_this_thread().find_latest(serial_, call, addresses)) {
+    check_and_launch(latest->launch, *latest->owner.driver, call, addresses);
+  } else {
+    look_up_and_launch(call, addresses);
+  }
+}
+
+void LoadedOperator::look_up_and_launch(const kernelgen_call& call, CallAddresses& addresses) {
+  const Device device = engine_->device_for(device_of(call));
+  const DeviceScope scope(device);
+  LaunchCache& cache = LaunchCache::of_this_thread();
+  const LaunchCache::Key key({serial_, device.driver, scope.context_id()}, call);
+  LaunchCache::Entry* entry = cache.find(key, addresses);
+  if (entry == nullptr) {
     const BoundCall bound(spec_.signature, call);
-    ready = &cache.insert(key, bound, make_ready(bound, program_for(device, scope), stream_of(call)));
+    entry = &cache.insert(key, bound, make_ready(bound, program_for(device, scope), stream_of(call)));
     addresses = bound.addresses();
   }
-  ready->check_addresses(spec_.signature, addresses, call.workspace_bytes);
-  if (engine_->options().check_metadata || driver.is_simulator()) {
-    launch_with_guards(*ready, driver, call);
-  } else {
-    ready->launch(driver, addresses, stream_of(call));
-  }
+  check_and_launch(entry->launch, *device.driver, call, addresses);
 }
 
 void LoadedOperator::launch_with_guards(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const {

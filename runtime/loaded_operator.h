@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/bound_call.h"
 #include "runtime/engine.h"
 
 namespace kernelgen {
@@ -62,6 +63,9 @@ class LoadedOperator {
   using ProgramKey = std::pair<const Driver*, std::uint64_t>;
 
   DeviceProgram& program_for(Device device, const DeviceScope& scope);
+  void look_up_and_launch(const kernelgen_call& call, CallAddresses& addresses);
+  void check_and_launch(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call,
+                        const CallAddresses& addresses) const;
   void launch_with_guards(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const;
 
   std::shared_ptr<Engine> engine_;

@@ -8,6 +8,7 @@
 #include "codegen/launch_block.h"
 #include "runtime/bound_call.h"
 #include "runtime/driver/driver.h"
+#include "runtime/kernel_argument.h"
 
 namespace kernelgen {
 
@@ -24,29 +25,34 @@ struct LoadedKernel {
 class ReadyLaunch {
  public:
   // `kernels` has an entry for each launch of the block.
-  ReadyLaunch(const CallView& call, LaunchBlock block, std::vector<LoadedKernel> kernels);
+  ReadyLaunch(const CallView& call, LaunchBlock block, const std::vector<LoadedKernel>& kernels);
 
   void check_addresses(const Signature& signature, const CallAddresses& addresses, std::size_t workspace_bytes) const;
   void launch(const Driver& driver, const CallAddresses& addresses, CUstream stream);
 
-  std::uint64_t workspace_bytes() const { return block_.workspace_bytes; }
+  std::uint64_t workspace_bytes() const { return workspace_bytes_; }
 
  private:
+  struct Step {
+    LoadedKernel kernel;
+    std::uint32_t blocks;
+    bool dependent;
+    KernelArgument argument;
+  };
   // For each tensor that has elements.
   struct AddressRule {
-    std::uint32_t position;
-    std::uint32_t alignment_mask;
+    std::size_t position;
+    std::uint64_t alignment_mask;
   };
 
-  void check_workspace(std::uint64_t address, std::size_t workspace_bytes) const;
-  void encode_maps(const Driver& driver, const CallAddresses& addresses);
+  void add_rules(const CallView& call, const LaunchBlock& block);
+  [[noreturn, gnu::cold]] void refuse_workspace(std::uint64_t address, std::size_t workspace_bytes) const;
 
-  LaunchBlock block_;
-  bool maps_encoded_ = false;  // into the block's arguments, at the first launch, whose addresses have been checked
-  std::vector<LoadedKernel> kernels_;
+  std::uint64_t workspace_bytes_;
+  std::vector<Step> steps_;
   std::vector<AddressRule> rules_;  // the written tensors come first
   std::size_t written_count_ = 0;
-  std::optional<std::pair<std::uint32_t, std::uint32_t>> may_coincide_;  // an output, and the input that it may replace
+  std::optional<std::pair<std::size_t, std::size_t>> may_coincide_;  // an output, and the input that it may replace
 };
 
 }  // namespace kernelgen

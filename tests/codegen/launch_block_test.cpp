@@ -13,7 +13,7 @@ constexpr std::size_t kTensors = 5;
 constexpr TensorMapShape kMatrix{2, 2, {64, 1000}, {0, 256}, {64, 128}, 128};
 
 LaunchBlock sample_block() {
-  return {.launches = {{2, 700, {std::string(24, 'a'), {{0, 4}, {16, AddressSlot::kWorkspace}}}},
+  return {.launches = {{2, 700, {std::string(24, 'a'), {{0, 4}, {16, AddressSlot::kWorkspace, 512}}}},
                        {0, 1, {"bytes", {}}},
                        {1, 9, {std::string(256, 'b'), {{120, 1}}, {{128, 4, kMatrix}}}}},
           .workspace_bytes = std::uint64_t{1} << 33};

@@ -102,6 +102,22 @@ TEST_F(Devices, TellANewContextFromADeadOneAtItsAddress) {
   }
 }
 
+// An operator's latest launch block is tried before the call's device is looked at.
+TEST_F(Devices, ARepeatedShapeFollowsItsTensorsAndTheCurrentContext) {
+  stub::Context callers = stub::new_context(0);
+  const auto context_used = [&](kernelgen_device device) {
+    op->launch(batch(4, 4, device).call);
+    return gpu.last_launch.context_id;
+  };
+  gpu.context_stack = {&callers};
+  EXPECT_EQ(context_used(kFirstGpu), callers.id);
+  EXPECT_EQ(context_used(kSecondGpu), gpu.gpus[1].primary.id);
+  EXPECT_EQ(context_used(kSecondGpu), gpu.gpus[1].primary.id);
+  EXPECT_EQ(context_used(kFirstGpu), callers.id);
+  gpu.context_stack.clear();
+  EXPECT_EQ(context_used(kFirstGpu), gpu.gpus[0].primary.id);
+}
+
 TEST_F(Devices, PutBackAContextOfAnotherGpuEvenAfterAFailure) {
   stub::Context callers = stub::new_context(1);
   gpu.context_stack = {&callers};

@@ -19,6 +19,9 @@ using Edit = std::function<void(EditableCall&)>;
 
 class CallRefusal : public OnStubDriver {
  protected:
+  // With a current context, as an engine has, a repeated shape takes the shortest way.
+  CallRefusal() { gpu.context_stack = {&gpu.gpus[0].primary}; }
+
   // The valid call goes first, so that a check which a cache hit skips would be missed.
   std::string after(const Edit& edit) {
     EditableCall edited = batch();
@@ -136,6 +139,15 @@ TEST_F(LaunchBlocksInMemory, AHitAllocatesNothing) {
   EXPECT_EQ(allocations_so_far().made, before_hit);
   EXPECT_GT(before_hit, before_miss);
   EXPECT_EQ(gpu.launch_count, 2 * launches_a_call);
+}
+
+TEST_F(LaunchBlocksInMemory, BelongToOneOperator) {
+  gpu.context_stack = {&gpu.gpus[0].primary};
+  const EditableCall empty = batch(0, 0);
+  for (int later = 0; later < 130; ++later) {
+    op->launch(empty.call);
+    EXPECT_THROW(load({}, packed_attention())->launch(empty.call), Error) << later;
+  }
 }
 
 TEST_F(LaunchBlocksInMemory, AnyOtherStrideIsAMiss) {

@@ -1,4 +1,4 @@
-// The program that launch-cost profiles. It launches two new shapes, then the last again.
+// The program that launch-cost profiles. It launches two new shapes, then the last again, then both by turns.
 
 #include <exception>
 #include <iostream>
@@ -26,6 +26,10 @@ void probe_attention(std::string_view batch) {
   measured_launch(call);
   call.change_shape();
   measured_launch(call);
+  measured_launch(call);
+  call.change_shape(-1);
+  check(call.launch());
+  call.change_shape();
   measured_launch(call);
 }
 

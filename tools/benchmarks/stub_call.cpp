@@ -82,6 +82,8 @@ StubCall::StubCall(Sizes sizes)
            .max_kv_len = 4000};
 }
 
-void StubCall::change_shape() { tensors_[kBlockTable] = block_table(sizes_.sequences, ++table_width_); }
+void StubCall::change_shape(int columns) {
+  tensors_[kBlockTable] = block_table(sizes_.sequences, table_width_ += columns);
+}
 
 }  // namespace kernelgen::benchmarks

@@ -22,7 +22,7 @@ class StubCall {
   kernelgen_status launch() const { return kernelgen_launch(operator_.get(), &call_); }
 
   // Widens the block table, which gives a shape that has not been seen.
-  void change_shape();
+  void change_shape(int columns = 1);
 
  private:
   struct Sizes {

@@ -1,7 +1,8 @@
-#include "runtime/tensor_map_encoding.h"
+#include "runtime/kernel_argument.h"
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace kernelgen {
 namespace {
@@ -33,9 +34,7 @@ std::array<cuuint64_t, 5> strides_of(const TensorMapShape& shape) {
   return strides;
 }
 
-}  // namespace
-
-CUresult encode_tensor_map(const Driver& driver, CUtensorMap* map, void* address, const TensorMapShape& shape) {
+CUresult encode(const Driver& driver, CUtensorMap* map, void* address, const TensorMapShape& shape) {
   constexpr std::array<cuuint32_t, 5> kEveryElement = {1, 1, 1, 1, 1};
   std::array<cuuint64_t, 5> sizes{};
   std::array<cuuint32_t, 5> box{};
@@ -46,6 +45,24 @@ CUresult encode_tensor_map(const Driver& driver, CUtensorMap* map, void* address
                                         &strides[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                                         swizzle(shape.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+}  // namespace
+
+KernelArgument::KernelArgument(PackedArgument packed) : packed_(std::move(packed)) {
+  if (packed_.maps.empty()) return;
+  packed_.bytes.reserve(packed_.bytes.size() + kTensorMapBytes);
+  padding_ = -reinterpret_cast<std::uintptr_t>(packed_.bytes.data()) % kTensorMapBytes;
+  packed_.bytes.insert(0, padding_, '\0');
+}
+
+void KernelArgument::encode_maps(char* bytes, const CallAddresses& addresses, const Driver& driver) {
+  for (const auto& [offset, source, shape] : packed_.maps) {
+    driver.check(
+        encode(driver, reinterpret_cast<CUtensorMap*>(bytes + offset), std::bit_cast<void*>(addresses[source]), shape),
+        "encoding a tensor map");
+  }
+  maps_encoded_ = true;
 }
 
 }  // namespace kernelgen
