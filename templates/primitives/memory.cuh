@@ -149,7 +149,14 @@ inline Float2 load_shared_pair(u32 address) {
 inline void store_shared(u32 address, const Chunk& chunk) { store_shared(address, __builtin_bit_cast(Float4, chunk)); }
 inline void store_shared(u32 address, Int2 pair) { store_shared(address, __builtin_bit_cast(Float2, pair)); }
 inline Int2 load_shared_ints(u32 address) { return __builtin_bit_cast(Int2, load_shared_pair(address)); }
+inline u64 load_shared_long(u32 address) { return __builtin_bit_cast(u64, load_shared_pair(address)); }
 inline Chunk load_shared_bits(u32 address) { return __builtin_bit_cast(Chunk, load_shared_chunk(address)); }
+
+inline u64 add_in_shared(u32 address, u64 amount) {
+  u64 before;
+  asm volatile("atom.shared.add.u64 %0, [%1], %2;" : "=l"(before) : "r"(address), "l"(amount) : "memory");
+  return before;
+}
 
 // Both add one to a counter, atomically.
 inline void count_in_shared(u32 address) { asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory"); }
@@ -187,5 +194,7 @@ template <int kGroupsLeftInFlight>
 void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeftInFlight) : "memory");
 }
+
+inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace kg

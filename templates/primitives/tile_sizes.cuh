@@ -9,6 +9,14 @@ namespace kg {
 inline constexpr int kPanelBytes = 128;
 inline constexpr int kPanelColumns = 64;
 
+// The swizzle repeats every eight rows.
+inline constexpr int kSwizzleBytes = 8 * kPanelBytes;
+
+// A warpgroup multiplies 64 rows together on sm_90a.
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+inline constexpr int kGroupRows = 64;
+
 // A warp copies one panel of four rows with each instruction.
 inline constexpr int kRowsPerCopy = 4;
 

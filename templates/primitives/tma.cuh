@@ -1,0 +1,20 @@
+// Copies by the Tensor Memory Accelerator of sm_90 and later.
+#pragma once
+
+#include "primitives/mbarrier.cuh"
+#include "primitives/tensor_map.cuh"
+
+namespace kg {
+
+inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// Copies one box of a tensor of rank 4, and counts its bytes at `arrival`. What lies outside the tensor becomes zeros.
+inline void copy_box_async(u32 destination, const TensorMap& map, const int (&at)[4], Mbarrier arrival) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.tile.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(destination),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(arrival.address)
+      : "memory");
+}
+
+}  // namespace kg
