@@ -4,6 +4,7 @@ kernelgen_library(codegen
     attention/tiling.cpp
     dsa/index.cpp mla/kernels.cpp mla/mla.cpp
     expression/emit.cpp expression/ir.cpp expression/simplify.cpp expression/tile_test.cpp
+    hopper/layout.cpp hopper/prefill.cpp
     kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     dsa/cache_ops.cpp mla/append.cpp
     kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp merge/merge.cpp operators.cpp tensor_map.cpp

@@ -14,6 +14,7 @@ struct Target {
   int shared_bytes_per_sm;
   int usual_sm_count;  // of the target's usual card, for when no GPU tells it
 
+  bool has_wgmma() const { return specific && capability == 90; }
   bool runs_on(int device_capability) const;
   bool operator==(const Target& other) const { return name == other.name; }
 };

@@ -8,7 +8,8 @@ PartsLayout::PartsLayout(const AttentionSpec& spec, std::uint64_t records, std::
       bytes(outputs + rows * spec.v_head_dim * sizeof(float)) {}
 
 AttentionArgument::AttentionArgument(const AttentionSpec& spec, const CallView& call, const BatchSizes& batch)
-    : TiledArgument(call, batch, spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(params())) {
+    : TiledArgument(call, batch,
+                    spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(kg::attention::ParamsWithInputs)) {
   bind_keys(spec);
   bind_variants(spec, call);
 }

@@ -4,7 +4,7 @@
 
 #include "codegen/argument_builder.h"
 #include "codegen/attention/batch.h"
-#include "templates/attention/params.cuh"
+#include "templates/hopper/params.cuh"
 
 namespace kernelgen {
 
@@ -41,6 +41,8 @@ class TiledArgument : public ArgumentBuilder<Params> {
     this->bind_workspace(parts.outputs, layout.outputs);
   }
 
+  void pack_whole() { bytes_ = sizeof(Params); }
+
   template <class Kernel>
   KernelLaunch launch_of(Kernel kernel, std::int64_t blocks) const {
     return {static_cast<std::uint32_t>(kernel), static_cast<std::uint32_t>(blocks), this->packed(bytes_)};
@@ -57,7 +59,7 @@ class TiledArgument : public ArgumentBuilder<Params> {
   std::size_t bytes_;
 };
 
-class AttentionArgument : public TiledArgument<kg::attention::ParamsWithInputs> {
+class AttentionArgument : public TiledArgument<kg::hopper::Params> {
  public:
   AttentionArgument(const AttentionSpec& spec, const CallView& call, const BatchSizes& batch);
 

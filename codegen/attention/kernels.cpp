@@ -3,7 +3,7 @@
 #include "codegen/attention/tiling.h"
 #include "codegen/expression/emit.h"
 #include "codegen/expression/simplify.h"
-#include "codegen/kernel_stub.h"
+#include "codegen/hopper/prefill.h"
 #include "support/format.h"
 #include "templates/attention/params.cuh"
 
@@ -36,12 +36,7 @@ void add_expression(KernelStub& stub, const std::optional<expression::Expression
 KernelStub loop_constants(const AttentionSpec& spec) {
   KernelStub stub = output_constants(spec);
   stub.constant("kHeadDim", spec.head_dim);
-  stub.constant("kKvHeads", spec.num_kv_heads);
-  stub.constant("kPageSize", spec.page_size.value_or(0));
-  stub.constant("kListedKeys", 0);
-  stub.constant("kCsr", spec.csr_table);
-  stub.constant("kg::attention::Band", "kBand",
-                formatted("{{.causal = {}, .window = {}}}", spec.causal, spec.sliding_window.value_or(0)));
+  add_batch_constants(stub, spec);
   stub.constant("kAlibi", spec.alibi);
   stub.constant("kTree", spec.tree_mask);
   stub.constant("kBatchInvariant", spec.batch_invariant);
@@ -52,6 +47,15 @@ KernelStub loop_constants(const AttentionSpec& spec) {
 }
 
 }  // namespace
+
+void add_batch_constants(KernelStub& stub, const AttentionSpec& spec) {
+  stub.constant("kKvHeads", spec.num_kv_heads);
+  stub.constant("kPageSize", spec.page_size.value_or(0));
+  stub.constant("kListedKeys", 0);
+  stub.constant("kCsr", spec.csr_table);
+  stub.constant("kg::attention::Band", "kBand",
+                formatted("{{.causal = {}, .window = {}}}", spec.causal, spec.sliding_window.value_or(0)));
+}
 
 std::string initialiser(const kg::attention::Tiling& tiling) {
   return formatted(
@@ -82,13 +86,17 @@ std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target
   };
 
   const AttentionTilings tilings = choose_tilings(spec, target);
-  const GeneratedKernel prefill = tiled("prefill", "attention_prefill", tilings.prefill);
+  const GeneratedKernel prefill = tilings.hopper ? hopper_prefill_kernel(loop, *tilings.hopper)
+                                                 : tiled("prefill", "attention_prefill", tilings.prefill);
   if (spec.batch_invariant) {
     return {prefill, tiled("strand_split", "attention_decode", tilings.decode),
             combine("strand_combine", "1 row a warp")};
   }
-  return {prefill, tiled("split", "attention_decode", tilings.decode),
-          tiled("split", "attention_extend", tilings.extend), combine("combine", "a share of a split tile")};
+  std::vector kernels = {prefill, tiled("split", "attention_decode", tilings.decode),
+                         tiled("split", "attention_extend", tilings.extend),
+                         combine("combine", "a share of a split tile")};
+  if (tilings.hopper) kernels.push_back(hopper_schedule_kernel(spec, *tilings.hopper));
+  return kernels;
 }
 
 }  // namespace kernelgen

@@ -7,6 +7,7 @@
 #include "codegen/attention/invariant_plan.h"
 #include "codegen/attention/kernels.h"
 #include "codegen/attention/split_launches.h"
+#include "codegen/hopper/prefill.h"
 
 namespace kernelgen {
 namespace {
@@ -49,7 +50,9 @@ LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const Ca
   argument.params().most_split_rows = route.most_split_rows;
 
   LaunchBlock block;
-  if (route.most_split_rows != kEverySequence) {
+  if (route.most_split_rows != kEverySequence && tilings.hopper) {
+    add_hopper_prefill(block, argument, spec, machine, *tilings.hopper, call, batch);
+  } else if (route.most_split_rows != kEverySequence) {
     const int64_t blocks = batch.prefill_blocks(spec, tilings.prefill.tiling.rows());
     block.launches.push_back(argument.launch_of(AttentionKernel::kPrefill, blocks));
   }
@@ -79,7 +82,8 @@ std::uint64_t workspace_bound_for(const AttentionSpec& spec, const Machine& mach
   const auto bytes_for = [&](const AttentionTiling& chosen) {
     return SplitLaunches(spec, machine, chosen).parts().bytes;
   };
-  return std::max(bytes_for(tilings.decode), bytes_for(tilings.extend));
+  return std::max(
+      {bytes_for(tilings.decode), bytes_for(tilings.extend), tilings.hopper ? schedule_bytes(limits.sequences) : 0});
 }
 
 }  // namespace kernelgen

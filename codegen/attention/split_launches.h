@@ -31,7 +31,8 @@ class SplitLaunches {
     argument.params().parts.rows_per_slot = tiling_.rows();
     block.launches.push_back(argument.launch_of(split, blocks_));
     block.launches.push_back(argument.launch_of(combine, slots()));
-    block.workspace_bytes = layout.bytes;
+    // Earlier launches are done with the workspace by now.
+    block.workspace_bytes = std::max(block.workspace_bytes, layout.bytes);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "codegen/hopper/layout.h"
 #include "support/error.h"
 
 namespace kernelgen {
@@ -90,6 +91,12 @@ AttentionTiling deepened(AttentionTiling chosen, const Target& target) {
   return chosen;
 }
 
+Tiling as_one_warp(Tiling tiling) {
+  tiling.warp_rows = tiling.rows();
+  tiling.row_warps = 1;
+  return tiling;
+}
+
 }  // namespace
 
 AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target) {
@@ -101,8 +108,13 @@ AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target)
     const AttentionTiling decode = deepened(best_layout(layout, spec, target), target);
     return {prefill, decode, decode};
   }
-  return {prefill, deepened(best_layout(kDecodeLayouts, spec, target), target),
-          deepened(best_layout(kExtendLayouts, spec, target), target)};
+  AttentionTilings tilings{prefill, deepened(best_layout(kDecodeLayouts, spec, target), target),
+                           deepened(best_layout(kExtendLayouts, spec, target), target)};
+  if (const auto layouts = hopper_layouts(spec, target); !layouts.empty()) {
+    tilings.hopper = layouts.front();
+    tilings.prefill = {as_one_warp(layouts.front().tiling), 1};
+  }
+  return tilings;
 }
 
 }  // namespace kernelgen

@@ -48,7 +48,10 @@ Value on_numbers(Operation operation, Range a, Range b) {
     case kMax: return value(maximum(a, b));
     case kLess: return value(less(a, b));
     case kLessEqual: return value(less_equal(a, b));
+    case kGreater: return value(less(b, a));
+    case kGreaterEqual: return value(less_equal(b, a));
     case kEqual: return value(equal(a, b));
+    case kNotEqual: return value(invert(equal(a, b)));
     default: fail(ErrorKind::kInternal, "operation {} has no range", static_cast<int>(operation));
   }
   // clang-format on
@@ -124,9 +127,9 @@ std::vector<bool> unjudged_nodes(const Expression& simplified_mask) {
   return unjudged;
 }
 
-Verdict judge(const Expression& simplified_mask, const Tile& tile) {
-  const std::vector<Node>& nodes = simplified_mask.nodes;
-  const std::vector<bool> unjudged = unjudged_nodes(simplified_mask);
+Verdict judge(const Expression& mask, const Tile& tile) {
+  const std::vector<Node>& nodes = mask.nodes;
+  const std::vector<bool> unjudged = unjudged_nodes(mask);
   std::vector<Value> values(nodes.size(), {{}, kg::expression::any_int(), kg::expression::any_float()});
   for (std::size_t position = 0; position < nodes.size(); ++position) {
     if (unjudged[position]) continue;

@@ -26,7 +26,7 @@ struct Tile {
 // marked here, and are taken to give anything.
 std::vector<bool> unjudged_nodes(const Expression& simplified_mask);
 
-// What the kernels conclude from `simplified(mask)`, by the same interval arithmetic.
-Verdict judge(const Expression& simplified_mask, const Tile& tile);
+// By the kernels' interval arithmetic. For a simplified mask it is just what they conclude.
+Verdict judge(const Expression& mask, const Tile& tile);
 
 }  // namespace kernelgen::expression

@@ -64,12 +64,6 @@ void merge_key_warps(WarpResult<Config>& result) {
   }
 }
 
-// Of the threads that hold a row's statistics, one writes them.
-template <class Config>
-bool writes_statistics() {
-  return lane_index() % kQuadSize == 0 && WarpPlace<Config>::first_column() == 0;
-}
-
 // Rows pass through shared memory so that they leave in whole 16-byte chunks.
 template <class Config>
 void write_final_rows(const Params& params, const QueryTile<Config>& tile, WarpResult<Config>& result) {

@@ -14,31 +14,40 @@ inline void write_record(const Parts& parts, int slot, const PartRecord& record)
   store_global(parts.records, 2 * slot + 1, record.tile);
 }
 
-// Calls main_loop(query tile, keys, their tiles, result) for each of this block's shares.
-template <class Config, class MainLoop>
-void split_around(const Params& params, MainLoop main_loop) {
+// Calls visit(query tile, keys, their tiles, leave_part) for each of this block's shares. If other blocks share the
+// query tile, leave_part(result) stores this one's part and returns true.
+template <class Config, class Visit>
+void for_each_share(const Params& params, Visit visit) {
   const int block = static_cast<int>(blockIdx.x);
   for (int slot = 0; slot < kPartSlotsPerBlock; ++slot)
     write_record(params.parts, block * kPartSlotsPerBlock + slot, {});
 
   for (EvenShares<SequenceWork<Config>, Params> shares(params, kMinBlockSteps); shares.has_more();) {
-    const auto [work, number, steps, first_block, part_count] = shares.next();
-    const QueryTile<Config> tile = work.tile_at(number);
-    const auto [keys, key_tiles] = work.keys_for(tile, steps);
+    const auto share = shares.next();
+    const QueryTile<Config> tile = share.work.tile_at(share.tile);
+    const auto [keys, key_tiles] = share.work.keys_for(tile, share.steps);
+    visit(tile, keys, key_tiles, [&](WarpResult<Config>& result) {
+      if (share.part_count == 1) return false;
+      const int slot = part_slot(share.first_block, block - share.first_block);
+      write_part(params.parts, slot * params.parts.rows_per_slot, tile, result);
+      write_record(params.parts, slot,
+                   {{share.part_count, share.first_block}, {tile.sequence.first_token, tile.kv_head, tile.rows}});
+      return true;
+    });
+  }
+}
+
+// Calls main_loop(query tile, keys, their tiles, result) for each of them.
+template <class Config, class MainLoop>
+void split_around(const Params& params, MainLoop main_loop) {
+  for_each_share<Config>(params, [&](const QueryTile<Config>& tile, Span keys, auto key_tiles, auto leave_part) {
     WarpResult<Config> result;
     main_loop(tile, keys, key_tiles, result);
     if (!shares.has_more()) let_next_kernel_start();
     merge_key_warps(result);
-    if (part_count == 1) {
-      write_final_rows(params, tile, result);
-    } else {
-      const int slot = part_slot(first_block, block - first_block);
-      write_part(params.parts, slot * params.parts.rows_per_slot, tile, result);
-      write_record(params.parts, slot,
-                   {{part_count, first_block}, {tile.sequence.first_token, tile.kv_head, tile.rows}});
-    }
+    if (!leave_part(result)) write_final_rows(params, tile, result);
     __syncthreads();
-  }
+  });
 }
 
 template <class Config>

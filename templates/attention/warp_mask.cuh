@@ -37,12 +37,15 @@ class WarpMask {
     for (int slot = 0; slot < Scores::kRowSlots; ++slot) {
       const int row = Place::template row_in<Scores>(tile_, slot);
       const int q_pos = tile_.sequence.position_of(row);
+      // Counted from this thread's first column, so that each score is compared with a constant.
+      const int first = keys.begin + Scores::column_of(0);
+      const Span seen = kBand.keys_between(q_pos, q_pos, tile_.sequence.kv_len);
+      const Span steps{seen.begin - first, seen.end - first};
       const u64 ancestors = Config::kTree ? tree_bits(row) : 0;
       scores.for_each_in_row(slot, [&](float& score, int column_slot) {
-        const int kv_pos = keys.begin + Scores::column_of(column_slot);
-        // A causal row hides all that lies past the end anyway.
-        const bool exists = kBand.causal || kv_pos < tile_.sequence.kv_len;
-        if (!exists || !kBand.visible(q_pos, kv_pos) || !tree_allows(ancestors, kv_pos)) score = minus_infinity();
+        const int step = Scores::column_step(column_slot);
+        const bool in_band = step < steps.end && (kBand.window == 0 || step >= steps.begin);
+        if (!in_band || !tree_allows(ancestors, first + step)) score = minus_infinity();
       });
     }
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/batch.cuh"
-#include "primitives/warp.cuh"
+#include "primitives/register_tile.cuh"
 
 namespace kg::attention {
 
@@ -33,5 +33,11 @@ struct WarpPlace {
     return tile.rows.begin + first_row() + Scores::row_of(row_slot);
   }
 };
+
+// Of the threads that hold a row's statistics, one writes them.
+template <class Config>
+bool writes_statistics() {
+  return lane_index() % kQuadSize == 0 && WarpPlace<Config>::first_column() == 0;
+}
 
 }  // namespace kg::attention

@@ -90,7 +90,7 @@ TEST(TileTest, IsNeverWrongAndMostlySure) {
     const Evaluator plain(parsed, random.input_words());
     for (int turn = 0; turn < 20; ++turn) {
       const Tile tile = random.tile();
-      const Verdict verdict = judge(simpler, tile);
+      const Verdict verdict = judge(turn % 4 == 0 ? parsed : simpler, tile);
       ++counts[verdict];
       if (verdict == Verdict::kMixed) continue;
       ASSERT_EQ(verdict, exact_verdict(plain, tile))

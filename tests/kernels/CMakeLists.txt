@@ -5,7 +5,11 @@ kernelgen_library(test_rig SOURCES editable_call.cpp garbage.cpp placements.cpp 
 kernelgen_test(kernel
   SOURCES
     attention_invariance_test.cpp attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp
-    attention_variants_test.cpp attention_work_test.cpp dsa_cache_test.cpp dsa_index_test.cpp kda_memory_test.cpp
+    attention_variants_test.cpp attention_work_test.cpp dsa_cache_test.cpp dsa_index_test.cpp hopper_test.cpp kda_memory_test.cpp
     kda_values_test.cpp kv_ops_test.cpp merge_test.cpp mla_test.cpp
   USES kernelgen_test_rig
   LABEL kernels)
+
+add_test(NAME Hopper.Sass COMMAND ${KERNELGEN_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/sass_test.py)
+set_tests_properties(Hopper.Sass PROPERTIES LABELS kernels
+  ENVIRONMENT "XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/test-cache;KERNELGEN=$<TARGET_FILE:kernelgen_cli>")

@@ -1,0 +1,135 @@
+// The warps that fill the rings of queries, keys and values.
+#pragma once
+
+#include "hopper/orders.cuh"
+#include "primitives/fp8.cuh"
+#include "primitives/tma.cuh"
+#include "primitives/warp_rows.cuh"
+
+namespace kg::hopper {
+
+// A KV head's query heads are neighbouring rows, and a tile may start at any of them, so TMA cannot describe it.
+template <class Config>
+void load_queries(const Params& params) {
+  auto ring = Shared<Config>::queries();
+#pragma unroll 1
+  for (Orders<Config> orders; orders.next(); orders.skip_keys(), ring.advance()) {
+    const QueryTile<Config>& tile = orders.tile();
+    ring.wait_until_free();
+#pragma unroll 1
+    for (int first = 0; first < Config::kTiling.rows(); first += kWarpSize) {
+      const int row = first + lane_index();
+      load_rows_async<Config::kHeadDim>(ring.tile(), first, kWarpSize,
+                                        tile.has_row(row) ? tile.address_in(params.q, row) : 0);
+    }
+    await_all_copies();
+    ring.hand_over();
+  }
+}
+
+// Loads keys or values. Slots that no query of the sequence sees may hold NaN, which even a weight of zero would let
+// through. So TMA takes only tiles that have none, and cp.async takes the others and fills those rows with zeros.
+template <class Config, class Tiles, int kWidth>
+class CacheLoader {
+  static constexpr int kKeys = Config::kTiling.keys();
+  static constexpr int kBoxKeys = Config::kLayout.box_keys;
+  static constexpr int kTeamKeys = Config::kLayout.team_warps * kWarpSize;
+  static constexpr bool kPaged = Config::kPageSize != 0;
+  static constexpr u32 kPageSize = kPaged ? Config::kPageSize : 1;
+  using Tile = typename Tiles::Tile;
+
+ public:
+  CacheLoader(const Params& params, PagedTensor tensor, const TensorMap& map, Tiles ring, int member)
+      : params_(params), tensor_(tensor), map_(map), ring_(ring), member_(member) {}
+
+  void run(Orders<Config> orders) {
+    if (kBoxKeys != 0 && params_.has_maps != 0 && lane_index() == 0) prefetch_map(map_);
+#pragma unroll 1
+    while (orders.next()) {
+      const QueryTile<Config>& tile = orders.tile();
+      const Span readable = tile.sequence.keys_in_band({0, tile.sequence.row_count()});
+#pragma unroll 1
+      for (; orders.has_keys(); orders.advance(), ring_.advance()) {
+        const Span keys = orders.keys();
+        if constexpr (kBoxKeys != 0) {
+          if (params_.has_maps != 0 && keys.within(readable).size() == kKeys) {
+            load_boxes(tile, keys.begin);
+            continue;
+          }
+        }
+        load_rows(tile, keys.begin, readable);
+      }
+    }
+  }
+
+ private:
+  int page_of(const QueryTile<Config>& tile, u32 key) const {
+    return kPaged ? read_index(tile.sequence.page_table(params_), key / kPageSize) : 0;
+  }
+  static int slot_of(const QueryTile<Config>& tile, u32 key) {
+    return kPaged ? key % kPageSize : tile.sequence.start + key;
+  }
+
+  // A lane takes one box of keys. A page that does not exist is outside the map, and gives zeros.
+  void load_boxes(const QueryTile<Config>& tile, int first_key) const {
+    const int row = lane_index() * kBoxKeys;
+    const int page = row < kKeys ? page_of(tile, first_key + row) : 0;
+    ring_.wait_until_free();
+    ring_.filled().arrive_expecting(Tile::kBytes);
+    if (row >= kKeys) return;
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += kPanelColumns) {
+      copy_box_async(ring_.tile().cursor(row, column / kChunkColumns).address, map_,
+                     {column, tile.kv_head, slot_of(tile, first_key + row), page}, ring_.filled());
+    }
+  }
+
+  // Calls visit(first row, rows) for this warp's share of a tile.
+  template <class Visit>
+  void for_each_pass(Visit visit) const {
+#pragma unroll 1
+    for (int first = member_ * kWarpSize; first < kKeys; first += kTeamKeys) {
+      visit(first, smaller(kKeys - first, kWarpSize));
+    }
+  }
+
+  void load_rows(const QueryTile<Config>& tile, int first_key, Span readable) const {
+    for_each_pass([&](int first, int count) {
+      const int key = first_key + first + lane_index();
+      const u32 page = lane_index() < count && key >= readable.begin && key < readable.end ? page_of(tile, key) : -1;
+      ring_.wait_until_free();
+      const u64 row = tensor_.first_page.at(slot_of(tile, key), tile.kv_head) + page * tensor_.page_stride;
+      copy_rows(first, count, page < (kPaged ? params_.page_count : 1) ? row : 0);
+    });
+    await_all_copies();
+    if constexpr (Config::kTiling.fp8) for_each_pass([&](int first, int count) { widen_rows(first, count); });
+    ring_.hand_over();
+  }
+
+  // Eight codes wait in the chunk that they will fill. Odd rows use its upper half, which avoids bank conflicts.
+  static u32 codes_in(u32 chunk) { return chunk + lane_index() / kPanelChunks % 2 * sizeof(EightCodes); }
+
+  void copy_rows(int first, int count, u64 own_row) const {
+    if constexpr (Config::kTiling.fp8) {
+      for_each_chunk_of_rows(ring_.tile(), first, count, own_row, [](u32 chunk, u64 row, int column) {
+        copy_bytes_async<sizeof(EightCodes)>(codes_in(chunk), row + column, row != 0 && column < kWidth);
+      });
+    } else {
+      load_rows_async<kWidth>(ring_.tile(), first, count, own_row);
+    }
+  }
+
+  void widen_rows(int first, int count) const {
+    for_each_chunk_of_rows(ring_.tile(), first, count, 0, [](u32 chunk, u64, int) {
+      store_shared(chunk, decode_fp8<typename Config::Element>(load_shared_codes(codes_in(chunk))));
+    });
+  }
+
+  const Params& params_;
+  PagedTensor tensor_;
+  const TensorMap& map_;
+  Tiles ring_;
+  int member_;
+};
+
+}  // namespace kg::hopper

@@ -1,0 +1,62 @@
+// The argument of Hopper's attention kernel, its schedule, and its shared memory. The host includes this file too.
+#pragma once
+
+#include "attention/params.cuh"
+#include "attention/tiling.cuh"
+#include "primitives/tensor_map.cuh"
+
+namespace kg::hopper {
+
+// In the workspace: this, then an entry for each sequence that has query tiles.
+struct alignas(32) Schedule {
+  int claims;
+  int entry_count;
+};
+
+inline constexpr int kScheduleEntryBytes = 32;
+inline constexpr int kScheduleThreads = 128;
+
+struct Params : attention::ParamsWithInputs {
+  u64 schedule;  // 0 if there is one sequence
+  u64 has_maps;
+  TensorMap key_map;
+  TensorMap value_map;
+};
+
+// The warpgroups that multiply come first. The next has a warp that schedules, one that loads queries, and a team each
+// for keys and values; larger teams take another warpgroup.
+struct Layout {
+  attention::Tiling tiling;  // only its rows, keys and stages apply
+  int query_stages;
+  int team_warps;
+  int box_keys;  // of one copy by TMA; 0 if the cache's format rules TMA out
+  int producer_registers;
+  bool takes_turns;  // one warpgroup multiplies while the others do their softmax
+
+  constexpr int consumer_groups() const { return tiling.row_warps / kGroupWarps; }
+  constexpr int producer_groups() const { return ceil_div(2 + 2 * team_warps, kGroupWarps); }
+  constexpr int groups() const { return consumer_groups() + producer_groups(); }
+  constexpr int threads() const { return groups() * kGroupThreads; }
+
+  // Every thread starts with an equal share of the SM's registers, and counts are multiples of 8.
+  constexpr int consumer_registers() const {
+    const int pool = 512 / groups() / 8 * 8 * groups();
+    return (pool - producer_groups() * producer_registers) / consumer_groups() / 8 * 8;
+  }
+
+  constexpr int key_columns() const { return round_up(tiling.head_dim, kPanelColumns); }
+  constexpr int value_columns() const { return round_up(tiling.value_dim, kPanelColumns); }
+
+  // In order: rings of queries, keys and values, then barriers. Outputs leave through the tile of their queries.
+  constexpr int query_bytes() const { return shared_tile_bytes(tiling.rows(), larger(key_columns(), value_columns())); }
+  constexpr int key_offset() const { return query_stages * query_bytes(); }
+  constexpr int value_offset() const {
+    return key_offset() + tiling.stages * shared_tile_bytes(tiling.keys(), key_columns());
+  }
+  constexpr int control_offset() const {
+    return value_offset() + tiling.stages * shared_tile_bytes(tiling.keys(), value_columns());
+  }
+  constexpr int shared_bytes() const { return control_offset() + 256; }
+};
+
+}  // namespace kg::hopper

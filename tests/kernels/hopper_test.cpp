@@ -1,0 +1,111 @@
+// What only the sm_90a kernels have: two ways to load a tile, a schedule, and blocks that take many jobs.
+
+#include "tests/kernels/attention_specs.h"
+#include "tests/kernels/placements.h"
+#include "tests/support/helpers.h"
+#include "tools/harness/call_tensors.h"
+
+namespace kernelgen {
+namespace {
+
+using harness::HostTensor;
+using harness::StagedCall;
+using harness::TensorSet;
+using testing::Contains;
+
+// These hints keep every long query in the prefill kernel.
+constexpr harness::LengthHints kLongQueries{1 << 20, 1};
+
+TEST(HopperLoads, WholeAndRaggedTilesAreRightForEachPageSize) {
+  for (const int page_size : {3, 8, 24, 1024}) {
+    const Rig rig(attention_spec(formatted(
+        R"("num_heads": 3, "num_kv_heads": 1, "head_dim": 72, "v_head_dim": 136, "page_size": {})", page_size)));
+    EXPECT_THAT(rig.check("q=50,kv=768+q=70,kv=519", kLongQueries).kernels, Contains("attention_prefill"));
+  }
+}
+
+// The next sequence's rows follow in the same tensor, where TMA would fetch them with this one's last tile.
+TEST(HopperLoads, ANeighboursNanDoesNotLeak) {
+  const Rig rig(packed_attention());
+  const TensorSet inputs = rig.random_inputs("q=150+q=0,kv=200+q=130");
+  TensorSet spoilt = inputs;
+  for (const char* name : {"k", "v"}) {
+    HostTensor& rows = spoilt.at(name);
+    rows.write(150 * rows.stride(0), std::vector<double>(200 * rows.stride(0), NAN));
+  }
+  rig.expect_right(inputs, rig.run(spoilt, kLongQueries).tensors);
+}
+
+TEST(HopperLoads, TensorsThatTmaCannotDescribeAreCopiedByThreads) {
+  const Rig rig(packed_attention());
+  rig.check("q=200,kv=0");
+  check_reversed(rig, "q=60,kv=400");
+
+  // Both KV heads at one address.
+  TensorSet inputs = rig.random_inputs("q=300");
+  HostTensor& keys = inputs.at("k");
+  for (std::int64_t index = 0; index < keys.element_count(); ++index) keys.set(index, keys.get(index & ~64));
+  check_placed(rig, inputs, {{{"k", 0, {64, 0, 1}}}});
+}
+
+TEST(HopperJobs, OneBlockOrManyGiveTheSameBits) {
+  if (testing_on_gpu()) GTEST_SKIP() << "only the simulator's SM count can be chosen";
+  for (const std::string& spec : {paged_attention(256), fp8_attention(), document_attention()}) {
+    for (const std::string_view workload : {"q=300,kv=420", "q=70+kv=9+q=200,kv=40+q=90,kv=500+q=129,pad=1"}) {
+      const Rig many(spec);
+      const TensorSet inputs = many.random_inputs(workload);
+      const Outcome spread = many.check(inputs, kLongQueries);
+      for (const int sm_count : {1, 3}) {
+        const Outcome few = Rig(spec, {.sm_count = sm_count}).check(inputs, kLongQueries);
+        // Short sequences go to the split kernel, whose bits depend on the SMs.
+        if (few.kernels.size() > 1) continue;
+        EXPECT_TRUE(few.tensors.at("out").bytes() == spread.tensors.at("out").bytes()) << spec << sm_count;
+      }
+    }
+  }
+}
+
+TEST(HopperJobs, AScheduleMayHaveMoreEntriesThanAWarpHasLanes) {
+  Rig(packed_attention(), {.sm_count = 3}).check("batch=70,q=3+q=0+batch=65,q=1+q=140+batch=3,q=20");
+}
+
+TEST(HopperJobs, TheScheduleListsTheSequencesWithMostKeysFirst) {
+  const Rig rig(packed_attention(), {.sm_count = 2});
+  if (!rig.target().has_wgmma()) GTEST_SKIP() << "other targets have no schedule";
+  const TensorSet inputs = rig.random_inputs("q=9+q=100+q=0+q=40+q=200");
+  TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
+  StagedCall staged = rig.stage(tensors);
+  staged.run();
+
+  constexpr int kEntryWords = 8;
+  HostTensor words(DType::kInt32, {1 + 4, kEntryWords});
+  const Driver& driver = staged.stream().driver();
+  driver.check(driver.copy_to_host_async(words.data(), reinterpret_cast<CUdeviceptr>(staged.call().workspace),
+                                         words.byte_count(), staged.stream().get()),
+               "reading the schedule");
+  staged.stream().synchronize();
+  std::vector<double> sequences;
+  for (int entry = 1; entry <= 4; ++entry) sequences.push_back(words.get(entry * kEntryWords));
+  EXPECT_THAT(sequences, testing::ElementsAre(4, 1, 3, 0));
+}
+
+// Over 32 key tiles take several orders, some of which the mask may leave empty.
+TEST(HopperJobs, AMaskMayLeaveHolesOfManyOrders) {
+  const Rig rig(attention_spec(R"("num_heads": 2, "num_kv_heads": 1, "head_dim": 64, "page_size": 16,
+      "mask": "kv_pos / 100 % 90 == seq * 50 && q_pos % 128 < 64")"),
+                {.sm_count = 2});
+  EXPECT_THAT(rig.check("q=130,kv=19000+q=70,kv=9000+q=70,kv=4096", kLongQueries).kernels,
+              Contains("attention_prefill"));
+}
+
+TEST(HopperWork, PrefillNeedsFewerInstructionsThanThePortableKernel) {
+  if (testing_on_gpu() || environment_value("KERNELGEN_TEST_ARCH")) GTEST_SKIP() << "it counts work on two targets";
+  const auto instructions_on = [](std::string_view target) {
+    const Rig rig(paged_attention(128), {.target = target});
+    return static_cast<double>(rig.run(rig.random_inputs("q=2048")).counters.value().warp_instructions);
+  };
+  EXPECT_LE(instructions_on("sm_90a"), 0.8 * instructions_on("sm_90"));
+}
+
+}  // namespace
+}  // namespace kernelgen
