@@ -7,6 +7,7 @@
 #include "specs/shape_check.h"
 #include "support/error.h"
 #include "templates/dsa/params.cuh"
+#include "templates/primitives/tile_sizes.cuh"
 
 namespace kernelgen {
 namespace {
@@ -26,8 +27,12 @@ constexpr int kSlicesPerSm = 4;
 constexpr int kMostScoreWaves = 8;
 constexpr int64_t kMostPieces = 4096;
 
+// wgmma reads the queries from shared memory, so they need a place beside the ring.
+int query_bytes_on(const Target& target) { return target.has_wgmma() ? kg::kSwizzleBytes + dsa::kStagedBytes : 0; }
+
 int stages_on(const Target& target) {
-  const int block_bytes = target.shared_bytes_per_sm / kScoreBlocksPerSm - kReservedSharedBytes;
+  const int block_bytes =
+      target.shared_bytes_per_sm / kScoreBlocksPerSm - kReservedSharedBytes - query_bytes_on(target);
   return std::min(block_bytes / dsa::kStageBytes, 4);
 }
 
@@ -140,7 +145,8 @@ std::vector<GeneratedKernel> kernels_for(const DsaIndexSpec& spec, const Target&
   score.constant("kPageSize", spec.page_size);
   score.constant("kCopyBytes", spec.page_alignment());
   score.constant("kStages", stages);
-  return {score.finish({"dsa", "score", "dsa_score", dsa::kScoreThreads, kScoreBlocksPerSm, stages * dsa::kStageBytes,
+  return {score.finish({"dsa", target.has_wgmma() ? "group_score" : "score", "dsa_score", dsa::kScoreThreads,
+                        kScoreBlocksPerSm, stages * dsa::kStageBytes + query_bytes_on(target),
                         formatted("{} tokens x {} keys, {} stages", dsa::kTileTokens, dsa::kTileKeys, stages)}),
           select.finish({"dsa", "select", "dsa_select", dsa::kSelectThreads, kSelectBlocksPerSm,
                          dsa::kSelectSharedBytes, "a row, or a slice of a long one"})};

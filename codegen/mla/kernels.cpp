@@ -4,6 +4,7 @@
 #include "codegen/kernel_stub.h"
 #include "codegen/mla/mla.h"
 #include "support/error.h"
+#include "templates/hopper_mla/params.cuh"
 
 namespace kernelgen {
 namespace {
@@ -36,6 +37,25 @@ Layout layout_for(const MlaSpec& spec, const Target& target, int row_teams) {
   fail(ErrorKind::kInternal, "no tiling fits keys of {} values on {}", spec.width(), target.name);
 }
 
+// Each of two warpgroups takes whole panels of the values, and fp8 tokens are copied 16 bytes to a lane.
+bool fits_wgmma(const MlaSpec& spec, const Target& target) {
+  return target.has_wgmma() && spec.kv_lora_rank % (spec.fp8_block ? 512 : 2 * kg::kPanelColumns) == 0 &&
+         spec.rope_dim <= kg::kPanelColumns;
+}
+
+MlaKernel wgmma_kernel(const MlaSpec& spec, std::uint32_t position) {
+  const kg::attention::Tiling tiling{spec.width(),
+                                     spec.kv_lora_rank,
+                                     kg::kGroupWarps,
+                                     kWarpRows,
+                                     1,
+                                     kg::hopper_mla::kTileKeys,
+                                     2,
+                                     kg::hopper_mla::kStages,
+                                     spec.fp8_block};
+  return {position, {tiling}, true};
+}
+
 KernelStub output_constants(const MlaSpec& spec) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
@@ -45,12 +65,19 @@ KernelStub output_constants(const MlaSpec& spec) {
   return stub;
 }
 
-GeneratedKernel tiled_kernel(const MlaSpec& spec, std::string_view body, std::string_view name, const Layout& layout) {
+GeneratedKernel tiled_kernel(const MlaSpec& spec, std::string_view body, std::string_view name,
+                             const MlaKernel& kernel) {
+  const Layout& layout = kernel.layout;
   KernelStub stub = output_constants(spec);
   stub.constant("kHeadDim", spec.width());
   stub.constant("kPageSize", spec.page_size);
   stub.constant("kListedKeys", spec.topk.value_or(0));
   stub.constant("kg::attention::Tiling", "kTiling", initialiser(layout.tiling));
+  if (kernel.by_wgmma) {
+    return stub.finish(
+        {"hopper_mla", body, name, kg::hopper_mla::kThreads, 1, kg::hopper_mla::Layout{spec.width()}.shared_bytes(),
+         formatted("{} rows x {} keys, 2 warpgroups multiply", layout.tiling.rows(), layout.tiling.keys())});
+  }
   stub.constant("kg::mla::Layout", "kLayout",
                 formatted("{{kTiling, /*token_bytes=*/{}, /*copy_bytes=*/{}}}", layout.token_bytes, layout.copy_bytes));
   return stub.finish({"mla", body, name, layout.tiling.threads(), 1, layout.shared_bytes(), in_words(layout.tiling)});
@@ -60,20 +87,23 @@ GeneratedKernel tiled_kernel(const MlaSpec& spec, std::string_view body, std::st
 
 MlaKernels choose_kernels(const MlaSpec& spec, const Target& target) {
   const bool has_few_heads = spec.num_heads <= kWarpRows;
-  if (spec.topk) return {.split = {0, layout_for(spec, target, has_few_heads ? 1 : 2)}, .combine = 1};
-  const Layout wide = layout_for(spec, target, 2);
-  MlaKernels kernels{.split = {0, wide}, .prefill = MlaKernel{2, wide}, .combine = 1};
+  const bool has_wgmma = fits_wgmma(spec, target);
+  MlaKernels kernels{.split = {0, layout_for(spec, target, spec.topk && has_few_heads ? 1 : 2)}, .combine = 1};
+  // With fewer heads, most of a tile of 64 rows would be padding.
+  if (has_wgmma && spec.num_heads > 2 * kWarpRows) kernels.split = wgmma_kernel(spec, 0);
+  if (spec.topk) return kernels;
+  kernels.prefill = has_wgmma ? wgmma_kernel(spec, 2) : MlaKernel{2, kernels.split.layout};
   if (has_few_heads) kernels.narrow = {3, layout_for(spec, target, 1)};
   return kernels;
 }
 
 std::vector<GeneratedKernel> kernels_for(const MlaSpec& spec, const Target& target) {
   const MlaKernels chosen = choose_kernels(spec, target);
-  std::vector kernels = {tiled_kernel(spec, "split", spec.topk ? "mla_sparse" : "mla_extend", chosen.split.layout),
+  std::vector kernels = {tiled_kernel(spec, "split", spec.topk ? "mla_sparse" : "mla_extend", chosen.split),
                          output_constants(spec).finish({"mla", "combine", "mla_combine", kg::attention::kCombineThreads,
                                                         1, 0, "a share of a split tile"})};
-  if (chosen.prefill) kernels.push_back(tiled_kernel(spec, "prefill", "mla_prefill", chosen.prefill->layout));
-  if (chosen.narrow) kernels.push_back(tiled_kernel(spec, "split", "mla_decode", chosen.narrow->layout));
+  if (chosen.prefill) kernels.push_back(tiled_kernel(spec, "prefill", "mla_prefill", *chosen.prefill));
+  if (chosen.narrow) kernels.push_back(tiled_kernel(spec, "split", "mla_decode", *chosen.narrow));
   return kernels;
 }
 

@@ -12,9 +12,10 @@ namespace kernelgen {
 struct MlaKernel {
   std::uint32_t position;  // in the kernel set
   kg::mla::Layout layout;
+  bool by_wgmma = false;  // only the tiling of `layout` then applies
 };
 
-// Each has one block of eight warps on an SM. More blocks would each read the queries and leave a part.
+// Each has one block on an SM. More blocks would each read the queries and leave a part.
 struct MlaKernels {
   MlaKernel split;
   std::optional<MlaKernel> narrow;   // split, for queries of 16 rows at most

@@ -13,6 +13,7 @@ inline constexpr int kTileTokens = kScoreWarps;  // queries that share the loads
 inline constexpr int kTileKeys = kScoreThreads;
 inline constexpr int kMostGroupHeads = 64;  // that a warp's registers hold
 inline constexpr int kStageBytes = kTileKeys * (kHeadDim + 4);
+inline constexpr int kStagedBytes = kTileTokens * kMostGroupHeads * (kHeadDim + 4);
 inline constexpr int kMinBlockSteps = 3;
 
 inline constexpr int kSelectThreads = 512;

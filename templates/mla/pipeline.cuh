@@ -1,9 +1,8 @@
 // Streams a cache through a ring in shared memory. Each token is loaded once, and serves as both key and value.
 #pragma once
 
+#include "mla/stored_token.cuh"
 #include "mla/token_source.cuh"
-#include "primitives/elements.cuh"
-#include "primitives/fp8.cuh"
 #include "primitives/padded_tile.cuh"
 
 namespace kg::mla {
@@ -17,7 +16,6 @@ class Pipeline {
   static constexpr int kRingOffset = kLayout.ring_offset();
   static constexpr int kStageBytes = kLayout.stage_bytes();
   static constexpr int kPresenceOffset = kLayout.presence_offset();
-  static constexpr float kPastFp16 = 65536;
   using Element = typename Config::Element;
   using Source = TokenSource<Config>;
 
@@ -80,14 +78,6 @@ class Pipeline {
     commit_copies();
   }
 
-  // The largest fp16 values round up to 2^16 when they are stored. Anything larger did not come from fp16, and
-  // overflows rather than being clipped in silence.
-  static void keep_finite(float (&values)[8]) {
-    if constexpr (Element::kIsBf16) return;
-#pragma unroll
-    for (float& value : values) value *= fabsf(value) == kPastFp16 ? 65504 / kPastFp16 : 1;
-  }
-
   void widen_stage() const {
     constexpr Layout kShared = Config::kLayout;
     constexpr int kLatent = kShared.latent_dim();
@@ -96,19 +86,11 @@ class Pipeline {
     for_each_piece<kLatent>([&](int key, int column) {
       const u32 row = stage + key * kShared.ring_pitch();
       const float scale = load_shared_float(row + kLatent + column / 128 * sizeof(float));
-      float values[8];
-      widen<Fp16>(decode_fp8<Fp16>(load_shared_codes(row + column)), values);
-#pragma unroll
-      for (float& value : values) value *= scale;
-      if (scale >= kPastFp16 / 448) keep_finite(values);
-      store_shared(wide.at(key, column), narrowed<Element>(values));
+      store_shared(wide.at(key, column), widened_codes<Element>(load_shared_codes(row + column), scale));
     });
     for_each_piece<kShared.rope_dim()>([&](int key, int column) {
       const Chunk stored = load_shared_bits(stage + key * kShared.ring_pitch() + kShared.rope_offset() + 2 * column);
-      float values[8];
-      widen<Bf16>(stored, values);
-      keep_finite(values);
-      store_shared(wide.at(key, kLatent + column), Element::kIsBf16 ? stored : narrowed<Element>(values));
+      store_shared(wide.at(key, kLatent + column), converted_rope<Element>(stored));
     });
   }
 

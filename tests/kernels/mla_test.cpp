@@ -65,6 +65,21 @@ TEST(Mla, TakesAnyHeadCountAndLatentSize) {
   }
 }
 
+// On sm_90a these have wgmma in every kernel.
+TEST(Mla, ManyHeadsAreRightOnEveryRoute) {
+  for (const std::string& json : {
+           shard("", 128),
+           shard(kSparseFp8, 128),
+           shard(R"(, "dtype": "fp16", "kv_dtype": "fp8_block", "rope_dim": 48, "topk": 200)", 33),
+           shard(R"(, "kv_lora_rank": 384, "rope_dim": 0, "topk": 130)", 70),
+       }) {
+    const Rig rig(json, {.sm_count = 3});
+    rig.check("q=9,kv=70+q=0,kv=5+q=2,kv=131+q=2,kv=1,pad=1", {.max_q_len = 9, .max_kv_len = 1});
+    check_reversed(rig, kDecodes);
+    for (const char* name : {"seq_lens", "block_table"}) run_with_garbage(rig, name, kNoRaces, "kv=70+q=2,kv=9", 4);
+  }
+}
+
 TEST(Mla, TakesAnyStridesAndFarPages) {
   for (const std::string& json : {small(), small_sparse()}) {
     const Rig rig(json, {.sm_count = 4});
