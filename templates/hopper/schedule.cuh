@@ -3,6 +3,7 @@
 
 #include "attention/batch.cuh"
 #include "hopper/params.cuh"
+#include "primitives/grid_dependency.cuh"
 #include "primitives/records.cuh"
 
 namespace kg::hopper {
@@ -46,6 +47,7 @@ void for_each_scheduled(const Params& params, Visit visit) {
 // A counting sort. The order within a class varies from run to run, which changes no result.
 template <class Config>
 void schedule(const Params& params) {
+  let_next_kernel_start();
   const u32 own_tally = dynamic_shared_memory() + threadIdx.x * sizeof(u64);
   store_shared(own_tally, Int2{});
   __syncthreads();
