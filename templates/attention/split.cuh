@@ -27,6 +27,7 @@ void for_each_share(const Params& params, Visit visit) {
     const QueryTile<Config> tile = share.work.tile_at(share.tile);
     const auto [keys, key_tiles] = share.work.keys_for(tile, share.steps);
     visit(tile, keys, key_tiles, [&](WarpResult<Config>& result) {
+      if (!shares.has_more()) let_next_kernel_start();
       if (share.part_count == 1) return false;
       const int slot = part_slot(share.first_block, block - share.first_block);
       write_part(params.parts, slot * params.parts.rows_per_slot, tile, result);
@@ -43,7 +44,6 @@ void split_around(const Params& params, MainLoop main_loop) {
   for_each_share<Config>(params, [&](const QueryTile<Config>& tile, Span keys, auto key_tiles, auto leave_part) {
     WarpResult<Config> result;
     main_loop(tile, keys, key_tiles, result);
-    if (!shares.has_more()) let_next_kernel_start();
     merge_key_warps(result);
     if (!leave_part(result)) write_final_rows(params, tile, result);
     __syncthreads();
