@@ -120,7 +120,8 @@ CallReport LoadedOperator::describe(const kernelgen_call& call) {
   CallReport report{shape_hash(spec_, program.machine(), bound.shape()), from_disk, block.workspace_bytes};
   for (const KernelLaunch& launch : block.launches) {
     const auto [found, loaded] = program.resident(launch.kernel);
-    report.launches.push_back({report_on(found, loaded.shared_bytes), launch.blocks, loaded.threads});
+    report.launches.push_back(
+        {report_on(found, loaded.shared_bytes), launch.blocks, loaded.threads, loaded, launch.argument});
   }
   return report;
 }

@@ -10,13 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/bound_call.h"
 #include "runtime/engine.h"
+#include "runtime/ready_launch.h"
 
 namespace kernelgen {
 
 class DeviceProgram;
-class ReadyLaunch;
 
 struct KernelReport {
   std::shared_ptr<const CompiledKernel> kernel;
@@ -29,6 +28,8 @@ struct CallReport {
     KernelReport kernel;  // its origin is how this operator first came by it
     std::uint32_t blocks;
     int threads;
+    LoadedKernel loaded;
+    PackedArgument argument;
   };
 
   std::string shape_hash;

@@ -100,21 +100,4 @@ void upload(const harness::StagedCall& staged, const std::string& name, const ha
   staged.stream().synchronize();
 }
 
-CapturedGraph::CapturedGraph(const harness::Stream& stream, const std::function<void()>& enqueue)
-    : stream_(stream), executable_(nullptr, stream.driver().graph_exec_destroy) {
-  const Driver& driver = stream.driver();
-  driver.check(driver.stream_begin_capture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "beginning a capture");
-  enqueue();
-  CUgraph graph = nullptr;
-  driver.check(driver.stream_end_capture(stream.get(), &graph), "ending a capture");
-  const harness::Owned<CUgraph> owned_graph(graph, driver.graph_destroy);
-  CUgraphExec executable = nullptr;
-  driver.check(driver.graph_instantiate(&executable, graph, 0), "instantiating a graph");
-  executable_.reset(executable);
-}
-
-void CapturedGraph::replay() const {
-  stream_.driver().check(stream_.driver().graph_launch(executable_.get(), stream_.get()), "replaying a graph");
-}
-
 }  // namespace kernelgen

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -69,15 +68,6 @@ void expect_no_spills(std::string_view spec_json, std::string_view target);
 // Overwrites the device's copy of a staged tensor.
 void upload(const harness::StagedCall& staged, const std::string& name, const harness::HostTensor& values);
 
-// The work that `enqueue` puts on the stream, as a CUDA graph.
-class CapturedGraph {
- public:
-  CapturedGraph(const harness::Stream& stream, const std::function<void()>& enqueue);
-  void replay() const;
-
- private:
-  const harness::Stream& stream_;
-  harness::Owned<CUgraphExec> executable_;
-};
+using harness::CapturedGraph;
 
 }  // namespace kernelgen

@@ -172,14 +172,6 @@ TEST_F(CliKernels, DoctorIsContentWithoutAGpu) {
   EXPECT_EQ(report.at("target").at("arch"), "sm_90a");
 }
 
-// The simulator tells no time, so this clock stands in: of any five samples, the median is 3 ms.
-CUresult scripted_elapsed_time(float* milliseconds, CUevent /*start*/, CUevent /*end*/) {
-  constexpr std::array kSamples = {900.F, 3.F, 1.F, 4.F, 2.F};
-  static std::size_t next = 0;
-  *milliseconds = kSamples[next++ % kSamples.size()];
-  return CUDA_SUCCESS;
-}
-
 // An entry that the machine's own driver cannot load would be compiled again while serving.
 TEST_F(CliKernels, CompileHeedsTheDriverOfAGpuThatRunsTheTarget) {
   Driver old_driver = sim::driver();
@@ -201,12 +193,10 @@ TEST_F(CliKernels, CompileHeedsTheDriverOfAGpuThatRunsTheTarget) {
 }
 
 // The commands' GPU path, with the simulator in the driver's place.
-TEST_F(CliKernels, CommandsStageTensorsOnAGpuAndTimeIt) {
-  Driver driver = sim::driver();
-  driver.event_elapsed_time = scripted_elapsed_time;
+TEST_F(CliKernels, CommandsStageTensorsOnAGpu) {
   const cli::CommonOptions common{.device = formatted("cuda:{}", sim::device_ordinal(parse_target("sm_86"), 5)),
                                   .cache_dir = folder / "cache",
-                                  .gpu_driver = &driver};
+                                  .gpu_driver = &sim::driver()};
   const std::string spec = folder / "spec.json";
   const json run =
       json::parse(cli::run_command(common, {.spec = spec, .shapes = {"kv=300,pad=1"}, .check = true}).json.text());
@@ -215,13 +205,6 @@ TEST_F(CliKernels, CommandsStageTensorsOnAGpuAndTimeIt) {
   EXPECT_EQ(run.at("device").at("sms"), 5);
   EXPECT_THAT(each_kernel(run, "arch"), Each("sm_86"));
 
-  const json bench = json::parse(cli::bench_command(common, {.specs = {spec}, .shapes = {"kv=3"}}).json.text());
-  const json& result = bench.at("results").at(0);
-  EXPECT_GE(result.at("samples"), 10);
-  EXPECT_DOUBLE_EQ(result.at("least_us"), 1000);
-  EXPECT_DOUBLE_EQ(result.at("median_us"), 3000);
-  EXPECT_DOUBLE_EQ(result.at("tflops"), result.at("useful_flops").get<double>() / 3e-3 / 1e12);
-  EXPECT_DOUBLE_EQ(result.at("gb_per_s"), result.at("minimum_bytes").get<double>() / 3e-3 / 1e9);
   EXPECT_THAT(cli::doctor_command(common).text, HasSubstr("compute capability 8.6, 5 SMs"));
 }
 

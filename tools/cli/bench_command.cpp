@@ -1,10 +1,14 @@
-#include "support/format.h"
+#include <functional>
+
+#include "support/error.h"
 #include "tools/cli/common_options.h"
 #include "tools/cli/descriptions.h"
 #include "tools/harness/call_tensors.h"
+#include "tools/harness/call_timing.h"
+#include "tools/harness/launch_cost.h"
 #include "tools/harness/operators.h"
+#include "tools/harness/roofline.h"
 #include "tools/harness/staged_call.h"
-#include "tools/harness/timing.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -35,10 +39,12 @@ struct Result {
   TextTable::Row row;
 };
 
-TextTable counters_table() {
-  return TextTable(2).add({"spec", "shape", "launches", "warp instructions", "MMA flops / useful",
-                           "global bytes / minimum", "wavefronts / ideal"});
-}
+// What is measured of each call, and what the report says above its table.
+struct Method {
+  TextTable::Row columns;
+  std::function<void(Result&, harness::StagedCall&, harness::UsefulWork)> measure;
+  std::string remark;
+};
 
 void add_counters(Result& result, harness::StagedCall& call, harness::UsefulWork useful) {
   const sim::Counters counters = call.run().value();
@@ -50,25 +56,90 @@ void add_counters(Result& result, harness::StagedCall& call, harness::UsefulWork
                      ratio_text(counters.shared_wavefronts, counters.ideal_shared_wavefronts)});
 }
 
-TextTable timing_table() { return TextTable(2).add({"spec", "shape", "median us", "least us", "TFLOP/s", "GB/s"}); }
+Method counting() {
+  return {{"launches", "warp instructions", "MMA flops / useful", "global bytes / minimum", "wavefronts / ideal"},
+          add_counters,
+          "work is counted, and time is not measured"};
+}
 
-void add_timing(Result& result, harness::StagedCall& call, harness::UsefulWork useful) {
-  const harness::Timing timing = harness::time_on_device(call.device(), call.stream(), [&] { call.launch(); });
+// Returns the median.
+double add_timing(Result& result, const harness::StagedCall& call, harness::UsefulWork useful) {
+  const auto [timing, copies, past_l2] = harness::time_call(call, useful.bytes);
   const double teraflops = useful.flops / timing.median_seconds * 1e-12;
   const double gigabytes = useful.bytes / timing.median_seconds * 1e-9;
-  result.json.set("median_us", timing.median_seconds * 1e6)
+  result.json.set("copies", copies)
+      .set("past_l2", past_l2)
+      .set("median_us", timing.median_seconds * 1e6)
       .set("least_us", timing.least_seconds * 1e6)
       .set("most_us", timing.most_seconds * 1e6)
       .set("samples", timing.samples)
       .set("tflops", teraflops)
       .set("gb_per_s", gigabytes);
+  result.row.push_back(formatted("{}{}", copies, past_l2 ? "" : " (in L2)"));
   for (const double figure : {timing.median_seconds * 1e6, timing.least_seconds * 1e6, teraflops, gigabytes}) {
     result.row.push_back(formatted("{:.1f}", figure));
   }
+  return timing.median_seconds;
 }
 
-Result measure(Engine& engine, const Placement& placement, const NamedSpec& named, const NamedShape& shape,
-               std::uint64_t seed) {
+Method timing() {
+  return {{"copies", "median us", "least us", "TFLOP/s", "GB/s"}, add_timing, "the roofline is not measured"};
+}
+
+Method timing_beside(const harness::Roofline& roofline, JsonObject& report) {
+  const double gigabytes = roofline.bytes_per_second * 1e-9;
+  const double teraflops = roofline.flops_per_second * 1e-12;
+  report.set("roofline",
+             JsonObject().set("gb_per_s", gigabytes).set("tflops", teraflops).set("instruction", roofline.instruction));
+  const auto add_share = [roofline](Result& result, harness::StagedCall& call, harness::UsefulWork useful) {
+    const double share = roofline.least_seconds(useful) / add_timing(result, call, useful);
+    const std::string bound = roofline.is_bound_by_memory(useful) ? "memory" : "compute";
+    result.json.set("of_roofline", share).set("bound", bound);
+    result.row.insert(result.row.end(), {formatted("{:.1f}%", 100 * share), bound});
+  };
+  TextTable::Row columns = timing().columns;
+  columns.insert(columns.end(), {"of roofline", "bound"});
+  return {columns, add_share,
+          formatted("measured {:.1f} GB/s in a copy, and {:.1f} TFLOP/s with {}", gigabytes, teraflops,
+                    roofline.instruction)};
+}
+
+void add_launch_cost(Result& result, harness::StagedCall& call, harness::UsefulWork /*useful*/) {
+  const std::size_t launches = call.report().launches.size();
+  if (launches == 0) refuse("the shape {} launches nothing, so there is no cost to compare", result.row.back());
+  const auto [seconds, bare_seconds] = harness::measure_launch_cost(call);
+  result.json.set("launches", launches)
+      .set("host_us", seconds * 1e6)
+      .set("bare_us", bare_seconds * 1e6)
+      .set("of_bare", seconds / bare_seconds);
+  result.row.push_back(std::to_string(launches));
+  for (const double figure : {seconds * 1e6, bare_seconds * 1e6, seconds / bare_seconds}) {
+    result.row.push_back(formatted("{:.2f}", figure));
+  }
+}
+
+Method method_for(const BenchOptions& options, Engine& engine, const Placement& placement, JsonObject& report) {
+  if (placement.simulated()) {
+    if (options.launch_cost) refuse("--launch-cost needs a GPU, since the simulator's time is never reported");
+    return counting();
+  }
+  if (options.launch_cost) {
+    return {{"launches", "kernelgen_launch us", "cuLaunchKernel us", "ratio"},
+            add_launch_cost,
+            "the host's time to queue a call"};
+  }
+  try {
+    return timing_beside(harness::measure_roofline(engine, placement.device), report);
+  } catch (const Error& error) {
+    // A cache that was filled elsewhere has the specs' kernels, but not the roofline's.
+    if (error.kind() != ErrorKind::kNotCached && error.kind() != ErrorKind::kUnavailable) throw;
+    engine.options().cache.log.notice(formatted("the roofline is not measured: {}", error.what()));
+    return timing();
+  }
+}
+
+Result measure(Engine& engine, const Placement& placement, const Method& method, const NamedSpec& named,
+               const NamedShape& shape, std::uint64_t seed) {
   const harness::Workload& workload = shape.workload;
   harness::TensorSet tensors = harness::with_outputs(named.spec, harness::random_inputs(named.spec, workload, seed));
   const std::shared_ptr<LoadedOperator> op = engine.load(named.spec);
@@ -80,7 +151,7 @@ Result measure(Engine& engine, const Placement& placement, const NamedSpec& name
       .set("shape", shape.text)
       .set("useful_flops", useful.flops)
       .set("minimum_bytes", useful.bytes);
-  (placement.simulated() ? add_counters : add_timing)(result, call, useful);
+  method.measure(result, call, useful);
   return result;
 }
 
@@ -92,19 +163,21 @@ Report bench_command(const CommonOptions& common, const BenchOptions& options) {
   const Placement placement = choose_placement(common);
   const auto engine = std::make_shared<Engine>(engine_options(common, placement.target));
 
+  JsonObject report;
+  report.set("device", placement.json()).set("timed", !placement.simulated());
+  Method method = method_for(options, *engine, placement, report);
+  method.columns.insert(method.columns.begin(), {"spec", "shape"});
+  TextTable table = TextTable(2).add(method.columns);
   std::vector<JsonObject> results;
-  TextTable table = placement.simulated() ? counters_table() : timing_table();
   for (const NamedSpec& named : specs) {
     for (const NamedShape& shape : shapes.empty() ? default_shapes(named.spec, placement) : shapes) {
       common.log.progress(formatted("measuring {} at {}", named.label, shape.text));
-      const Result result = measure(*engine, placement, named, shape, options.seed);
+      const Result result = measure(*engine, placement, method, named, shape, options.seed);
       results.push_back(result.json);
       table.add(result.row);
     }
   }
-  const char* const caveat = placement.simulated() ? ": work is counted, and time is not measured" : "";
-  return {JsonObject().set("device", placement.json()).set("timed", !placement.simulated()).set("results", results),
-          formatted("{}{}\n\n{}", placement.text(), caveat, table.text())};
+  return {report.set("results", results), formatted("{}: {}\n\n{}", placement.text(), method.remark, table.text())};
 }
 
 }  // namespace kernelgen::cli

@@ -279,6 +279,8 @@ class Parser {
     add_list(app, "--shape", options.shapes, "SHAPE",
              "A shape to measure; repeat it for more (default: a prefill and a decode)");
     add_integer(app, "--seed", options.seed, "The seed of the random inputs (default: 0)");
+    app.add_flag("--launch-cost", options.launch_cost,
+                 "Time the host's side of a launch instead, beside a bare cuLaunchKernel");
     app.footer(std::string(kShapeFooter) + kBenchFooter);
   }
 

@@ -67,6 +67,7 @@ struct BenchOptions {
   std::vector<std::string> specs;
   std::vector<std::string> shapes;
   std::uint64_t seed = 0;
+  bool launch_cost = false;
 };
 Report bench_command(const CommonOptions& common, const BenchOptions& options);
 

@@ -76,9 +76,10 @@ void add_launches(Report& report, const std::vector<CallReport::Launch>& launche
   std::vector<JsonObject> kernels_json;
   std::vector<JsonObject> launches_json;
   TextTable table = kernel_table();
-  for (const auto& [kernel, blocks, threads] : launches) {
+  for (const CallReport::Launch& launch : launches) {
+    const KernelReport& kernel = launch.kernel;
     launches_json.push_back(
-        JsonObject().set("name", kernel.kernel->name).set("blocks", blocks).set("threads", threads));
+        JsonObject().set("name", kernel.kernel->name).set("blocks", launch.blocks).set("threads", launch.threads));
     if (!listed.insert(kernel.kernel->key).second) continue;
     kernels_json.push_back(kernel_json(kernel));
     table.add(kernel_row(kernel));

@@ -81,6 +81,7 @@ class Operator:
     small: Sequence[Case]  # for the simulator, the command line and the sanitizers
     graphs: Sequence[Sequence[Case]] = ()  # of equal batch size; captured at the first case, and replayed at each
     timed: Sequence[Case] = ()
+    launched: Sequence[Case] = ()  # short calls, whose cost to the host is compared with a bare cuLaunchKernel's
     torch_module: str | None = None  # implements with_torch.bench.TorchOperator; without one, only programs check it
 
     @property
@@ -89,7 +90,7 @@ class Operator:
 
     @property
     def specs(self) -> list[Spec]:
-        cases = [*self.small, *self.timed, *(graph[0] for graph in self.graphs)]
+        cases = [*self.small, *self.timed, *self.launched, *(graph[0] for graph in self.graphs)]
         return list({json.dumps(case.spec): case.spec for case in cases}.values())
 
 

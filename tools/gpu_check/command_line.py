@@ -17,11 +17,12 @@ from gpu_check.settings import CACHE, PACKAGE, BadInputError, CheckError, Settin
 STEPS = (
     Step("machine", 20, "gpu_check.program_steps:machine"),
     Step("commands", 60, "gpu_check.program_steps:commands"),
+    Step("launch", 10, "gpu_check.program_steps:launch"),
     Step("simulator", 80, "gpu_check.with_torch.steps:simulator"),
     Step("graph", 40, "gpu_check.with_torch.steps:graph"),
     Step("timing", 90, "gpu_check.with_torch.timing:timing"),
     Step("sanitizer", 70, "gpu_check.program_steps:sanitizer"),
-    Step("kernel-tests", 120, "gpu_check.program_steps:kernel_tests"),
+    Step("kernel-tests", 110, "gpu_check.program_steps:kernel_tests"),
 )
 
 

@@ -62,6 +62,7 @@ ATTENTION = Operator(
         *(Case(spec, decode(4096, batch=32)) for spec in (CAPPED, MASKED, INVARIANT)),
         Case(INVARIANT, decode(32_768)),
     ],
+    launched=[Case(PAGED, batch) for batch in (prefill(256), DECODES, MIXED)],
 )
 
 PARTS = {"name": "merge", "op": "merge_attention", "num_heads": 32, "head_dim": 128}

@@ -19,6 +19,7 @@ CARD_FIELDS = ("name", "driver_version", "memory.total", "clocks.max.sm", "clock
 PACKAGES = re.compile(r"torch|triton|fla.core|nvidia-(cudnn|cuda-nvrtc).*")
 TEST_ENDING = re.compile(r"^\[ +(OK|FAILED|SKIPPED) +\] ([^\s,]+).* \(\d+ ms\)$", re.MULTILINE)
 SANITIZER_SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d+) .*")
+MOST_OF_BARE = 1.2
 
 
 def small_cases(job: Job) -> list[Case]:
@@ -72,6 +73,21 @@ def run_and_bench(name: str, job: Job, case: Case) -> Check:
 def commands(job: Job) -> Iterator[Check]:
     for case in small_cases(job):
         yield attempt(case.name, run_and_bench, job, case)
+
+
+def launch_cost(name: str, job: Job, case: Case) -> Check:
+    result = kernelgen_json(job, "bench", *case_arguments(job, case), "--launch-cost")["results"][0]
+    summary = f"{result['host_us']:.2f} us, {result['of_bare']:.2f} times the bare launches"
+    return Check(name, verdict(result["of_bare"] <= MOST_OF_BARE), summary, result)
+
+
+def launch(job: Job) -> Iterator[Check]:
+    cases = [case for operator in operators_named(job.settings.operators) for case in operator.launched]
+    if job.settings.rehearsal or not cases:
+        yield Check("launch cost", "skipped", "needs a GPU" if cases else "these operators have no case")
+        return
+    for case in cases:
+        yield attempt(case.name, launch_cost, job, case)
 
 
 def sanitizer_check(name: str, outcome: Outcome) -> Check:

@@ -54,4 +54,28 @@ void DeviceBuffer::fill(unsigned char byte, const Stream& stream) {
   driver_.check(driver_.memory_set_async(address_, byte, bytes_, stream.get()), "filling device memory");
 }
 
+void copy_on_device(void* to, const void* from, std::size_t bytes, const Stream& stream) {
+  if (bytes == 0) return;
+  stream.driver().check(stream.driver().copy_on_device_async(reinterpret_cast<CUdeviceptr>(to),
+                                                             reinterpret_cast<CUdeviceptr>(from), bytes, stream.get()),
+                        "copying on the device");
+}
+
+CapturedGraph::CapturedGraph(const Stream& stream, const std::function<void()>& enqueue)
+    : stream_(stream), executable_(nullptr, stream.driver().graph_exec_destroy) {
+  const Driver& driver = stream.driver();
+  driver.check(driver.stream_begin_capture(stream.get(), CU_STREAM_CAPTURE_MODE_GLOBAL), "beginning a capture");
+  enqueue();
+  CUgraph graph = nullptr;
+  driver.check(driver.stream_end_capture(stream.get(), &graph), "ending a capture");
+  const Owned<CUgraph> owned_graph(graph, driver.graph_destroy);
+  CUgraphExec executable = nullptr;
+  driver.check(driver.graph_instantiate(&executable, graph, 0), "instantiating a graph");
+  executable_.reset(executable);
+}
+
+void CapturedGraph::replay() const {
+  stream_.driver().check(stream_.driver().graph_launch(executable_.get(), stream_.get()), "replaying a graph");
+}
+
 }  // namespace kernelgen::harness

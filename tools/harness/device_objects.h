@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <type_traits>
 
@@ -55,6 +56,19 @@ class DeviceBuffer {
   const Driver& driver_;
   std::size_t bytes_;
   CUdeviceptr address_ = 0;
+};
+
+void copy_on_device(void* to, const void* from, std::size_t bytes, const Stream& stream);
+
+// The work that `enqueue` puts on the stream, as a CUDA graph.
+class CapturedGraph {
+ public:
+  CapturedGraph(const Stream& stream, const std::function<void()>& enqueue);
+  void replay() const;
+
+ private:
+  const Stream& stream_;
+  Owned<CUgraphExec> executable_;
 };
 
 }  // namespace kernelgen::harness

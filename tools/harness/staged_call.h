@@ -29,6 +29,7 @@ class StagedCall {
   StagedCall(const Engine& engine, LoadedOperator& op, kernelgen_device device, TensorSet& tensors,
              LengthHints hints = {});
 
+  LoadedOperator& op() const { return op_; }
   const kernelgen_call& call() const { return call_; }
   const CallReport& report() const { return report_; }
   Device device() const { return device_; }

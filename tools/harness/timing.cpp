@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
-#include <vector>
 
 namespace kernelgen::harness {
 namespace {
@@ -13,45 +11,36 @@ constexpr double kLeastSamples = 10;
 constexpr double kMostSamples = 200;
 constexpr int kSamplesPerWarmUp = 4;
 
-class Sampler {
- public:
-  Sampler(Device device, const Stream& stream, const std::function<void()>& enqueue)
-      : stream_(stream), enqueue_(enqueue), cache_filler_(*device.driver, 2UL * properties_of(device).l2_bytes) {}
-
-  // All samples are queued before any is awaited, and the fill keeps the GPU busy while the host queues the next.
-  // So the time between two events is the GPU's alone.
-  std::vector<double> sorted_seconds(int count) {
-    std::vector<std::pair<Event, Event>> events;
-    while (std::ssize(events) < count) events.emplace_back(stream_.driver(), stream_.driver());
-    for (auto& [start, end] : events) {
-      cache_filler_.fill(0, stream_);
-      start.record(stream_);
-      enqueue_();
-      end.record(stream_);
-    }
-    std::vector<double> seconds;
-    seconds.reserve(count);
-    for (const auto& [start, end] : events) seconds.push_back(end.seconds_since(start));
-    std::ranges::sort(seconds);
-    return seconds;
+// All are queued before any is awaited, behind one that is not timed. So the device never waits for the host.
+std::vector<double> take_samples(const Stream& stream, const std::function<void()>& enqueue, int count) {
+  std::vector<Event> events;
+  while (std::ssize(events) <= count) events.emplace_back(stream.driver());
+  for (Event& event : events) {
+    enqueue();
+    event.record(stream);
   }
-
- private:
-  const Stream& stream_;
-  const std::function<void()>& enqueue_;
-  DeviceBuffer cache_filler_;
-};
+  std::vector<double> seconds(count);
+  for (int sample = 0; sample < count; ++sample) seconds[sample] = events[sample + 1].seconds_since(events[sample]);
+  return seconds;
+}
 
 }  // namespace
 
-Timing time_on_device(Device device, const Stream& stream, const std::function<void()>& enqueue) {
-  Sampler sampler(device, stream, enqueue);
-  // The first of these two may include one-off costs.
-  const double estimate = sampler.sorted_seconds(2).front();
-  const int count = static_cast<int>(std::clamp(kMeasuringSeconds / estimate, kLeastSamples, kMostSamples));
-  sampler.sorted_seconds(count / kSamplesPerWarmUp);
-  const std::vector<double> seconds = sampler.sorted_seconds(count);
+Timing summary_of(std::vector<double> seconds) {
+  std::ranges::sort(seconds);
+  const int count = static_cast<int>(seconds.size());
   return {std::midpoint(seconds[(count - 1) / 2], seconds[count / 2]), seconds.front(), seconds.back(), count};
+}
+
+double rough_seconds(const Stream& stream, const std::function<void()>& enqueue) {
+  return std::ranges::min(take_samples(stream, enqueue, 2));
+}
+
+Timing time_on_device(const Stream& stream, const std::function<void()>& enqueue) {
+  const double fitting = kMeasuringSeconds / rough_seconds(stream, enqueue);
+  const int count = static_cast<int>(std::clamp(fitting, kLeastSamples, kMostSamples));
+  take_samples(stream, enqueue, count / kSamplesPerWarmUp);
+  return summary_of(take_samples(stream, enqueue, count));
 }
 
 }  // namespace kernelgen::harness

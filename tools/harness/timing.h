@@ -1,8 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
-#include "runtime/device.h"
 #include "tools/harness/device_objects.h"
 
 namespace kernelgen::harness {
@@ -14,8 +14,15 @@ struct Timing {
   int samples;
 };
 
-// Times the work that `enqueue` puts on the stream, with events. It warms the device up, then takes 10 to 200 samples,
-// as many as fit in about half a second, overwriting the L2 cache before each.
-Timing time_on_device(Device device, const Stream& stream, const std::function<void()>& enqueue);
+// There must be a sample.
+Timing summary_of(std::vector<double> seconds);
+
+// These time the work that `enqueue` puts on the stream, with events. It should keep the device busy for longer than it
+// keeps the host.
+
+// The lesser of two samples.
+double rough_seconds(const Stream& stream, const std::function<void()>& enqueue);
+// Warms the device up, then takes 10 to 200 samples, as many as fit in about half a second.
+Timing time_on_device(const Stream& stream, const std::function<void()>& enqueue);
 
 }  // namespace kernelgen::harness

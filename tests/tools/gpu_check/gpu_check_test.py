@@ -118,6 +118,12 @@ class OtherPrograms(InScratchFolder):
         script = "echo '========= Error: Device not supported'; exit 1"
         self.assertEqual(self.sanitizer_statuses(script), {("memcheck", "skipped"), ("racecheck", "skipped")})
 
+    def test_a_launch_must_stay_near_a_bare_one(self) -> None:
+        script = """case "$*" in *q=256*--launch-cost*) ratio=1.21;; *--launch-cost*) ratio=1.2;; esac
+                    printf '{"results": [{"host_us": 3, "of_bare": %s}]}' $ratio"""
+        checks = self.checks_of("launch", PROGRAM, script)
+        self.assertEqual([check["status"] for check in checks], ["failed", "passed", "passed"])
+
     def test_kernel_tests_get_the_device_and_name_their_failures(self) -> None:
         script = """echo "[ RUN      ] A.good"; echo "[       OK ] A.good (1 ms)"
                     echo "[ RUN      ] A.bad"; echo "on $KERNELGEN_TEST_DEVICE $KERNELGEN_TEST_ARCH"
