@@ -78,7 +78,9 @@ class ArgumentBuilder {
 
   // What a bound member holds by now is added to its address. A kernel may take only the first `bytes`.
   PackedArgument packed(std::size_t bytes = sizeof(Params)) const {
-    PackedArgument argument{std::string(start(), bytes), slots_, maps_};
+    PackedArgument argument{.slots = slots_, .maps = maps_};
+    argument.bytes.reserve(bytes + (maps_.empty() ? 0 : kTensorMapBytes));  // so that aligning it allocates nothing
+    argument.bytes.assign(start(), bytes);
     for (AddressSlot& slot : argument.slots) std::memcpy(&slot.addend, start() + slot.offset, sizeof slot.addend);
     if (bytes == sizeof(Params)) return argument;
     const auto is_cut_off = [bytes](const auto& slot) { return slot.offset >= bytes; };

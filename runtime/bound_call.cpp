@@ -51,6 +51,7 @@ BoundCall::BoundCall(const Signature& signature, const kernelgen_call& call)
 
   for (const auto& [name, tensor] : std::span(call.arguments, call.argument_count)) {
     const std::size_t position = position_of(signature, name);
+    positions_ += static_cast<char>(position);
     if (tensor == nullptr) continue;
     if (tensor->device.type != device_.type || tensor->device.index != device_.index) {
       refuse("{}: is on {}, but {} is on {}", name, device_text(tensor->device), first_given(call).name,

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <string>
 
 #include "codegen/launch_block.h"
 #include "specs/signature.h"
@@ -39,6 +40,9 @@ class BoundCall {
   const CallShape& shape() const { return shape_; }
   kernelgen_device device() const { return device_; }
 
+  // In the signature, of one of the call's arguments.
+  std::size_t position_of_argument(std::size_t index) const { return positions_[index]; }
+
   const CallAddresses& addresses() const { return addresses_; }
   std::uint64_t address(std::size_t source) const { return addresses_[source]; }
 
@@ -49,6 +53,7 @@ class BoundCall {
   kernelgen_device device_;
   CallShape shape_{};
   CallAddresses addresses_{};
+  std::string positions_;  // a string, since a short one allocates nothing
 };
 
 }  // namespace kernelgen

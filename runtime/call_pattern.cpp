@@ -23,7 +23,7 @@ CallPattern::CallPattern(const kernelgen_call& call, const BoundCall& bound)
     : argument_count_(call.argument_count), max_q_len_(bound.shape().max_q_len), max_kv_len_(bound.shape().max_kv_len) {
   arguments_.reserve(call.argument_count);
   for (const auto& [name, tensor] : std::span(call.arguments, call.argument_count)) {
-    const std::size_t position = find_tensor(bound.signature(), name);
+    const std::size_t position = bound.position_of_argument(arguments_.size());
     Argument& argument = arguments_.emplace_back(Argument{bound.signature()[position].name.data(), position});
     if (tensor == nullptr) continue;
     const TensorLayout& layout = bound.shape().tensors[position];

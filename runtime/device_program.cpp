@@ -1,5 +1,6 @@
 #include "runtime/device_program.h"
 
+#include <algorithm>
 #include <future>
 #include <numeric>
 
@@ -72,6 +73,21 @@ void DeviceProgram::load_for(const LaunchBlock& block, CUstream stream) {
            kernels_[missing.front()].source.name);
   }
   load(missing);
+}
+
+std::vector<LoadedKernel> DeviceProgram::kernels_of(const LaunchBlock& block, CUstream stream) {
+  std::vector<LoadedKernel> kernels(block.launches.size());
+  const auto found_all = [&] {
+    const std::lock_guard lock(mutex_);
+    std::ranges::transform(block.launches, kernels.begin(),
+                           [&](const KernelLaunch& launch) { return residents_[launch.kernel].loaded; });
+    return std::ranges::count(kernels, nullptr, &LoadedKernel::function) == 0;
+  };
+  if (!found_all()) {
+    load_for(block, stream);
+    found_all();
+  }
+  return kernels;
 }
 
 DeviceProgram::Resident DeviceProgram::resident(std::uint32_t kernel) const {

@@ -40,6 +40,8 @@ class DeviceProgram {
   void load_all();
   // Loads the block's kernels that are not there yet. That is refused while `stream` is being captured.
   void load_for(const LaunchBlock& block, CUstream stream);
+  // The same, and gives the kernel of each of its launches.
+  std::vector<LoadedKernel> kernels_of(const LaunchBlock& block, CUstream stream);
   // For a kernel that has been loaded.
   Resident resident(std::uint32_t kernel) const;
 

@@ -28,10 +28,7 @@ CUstream stream_of(const kernelgen_call& call) { return static_cast<CUstream>(ca
 
 ReadyLaunch make_ready(const BoundCall& call, DeviceProgram& program, CUstream stream) {
   LaunchBlock block = program.plan(call.shape()).block;
-  program.load_for(block, stream);
-  std::vector<LoadedKernel> kernels;
-  kernels.reserve(block.launches.size());
-  for (const KernelLaunch& launch : block.launches) kernels.push_back(program.resident(launch.kernel).loaded);
+  const std::vector<LoadedKernel> kernels = program.kernels_of(block, stream);
   return {CallView(call.signature(), call.shape()), std::move(block), kernels};
 }
 

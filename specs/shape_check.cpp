@@ -15,6 +15,8 @@ constexpr std::int64_t kMaxReach = std::int64_t{1} << 56;
 // The value of each free extent, taken from the first tensor that has it.
 class FreeExtents {
  public:
+  FreeExtents() { bound_.reserve(8); }
+
   void match(const TensorSignature& tensor, int dimension, std::int64_t size) {
     const Extent& extent = tensor.extents[dimension];
     const auto known = std::ranges::find(bound_, extent.label, &Bound::label);

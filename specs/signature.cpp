@@ -18,8 +18,11 @@ std::string TensorSignature::extents_text() const {
 }
 
 int find_tensor(const Signature& signature, std::string_view name) {
-  for (std::size_t index = 0; index < signature.size(); ++index) {
-    if (signature[index].name == name) return static_cast<int>(index);
+  int index = 0;
+  for (const TensorSignature& tensor : signature) {
+    // Planning looks up dozens of names, and the first letter spares most calls of memcmp.
+    if (tensor.name.size() == name.size() && tensor.name.front() == name.front() && tensor.name == name) return index;
+    ++index;
   }
   return -1;
 }

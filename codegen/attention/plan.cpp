@@ -50,6 +50,7 @@ LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const Ca
   argument.params().most_split_rows = route.most_split_rows;
 
   LaunchBlock block;
+  block.launches.reserve(4);
   if (route.most_split_rows != kEverySequence && tilings.hopper) {
     add_hopper_prefill(block, argument, spec, machine, *tilings.hopper, call, batch);
   } else if (route.most_split_rows != kEverySequence) {
