@@ -27,12 +27,12 @@ class DependentLaunch : public testing::Test {
     };
   }
 
-  // Launches a call of three kernels, then captures it and checks the replay.
+  // Launches a mixed batch, which takes three kernels or Hopper's four, then captures it and checks the replay.
   std::vector<bool> launch_then_capture(std::string_view target) {
     const auto engine =
         std::make_shared<Engine>(EngineOptions{.cache = {.folder = shared_test_cache()}, .gpu_driver = &driver});
     const auto op = engine->load(parse_spec(paged_attention()));
-    const harness::TensorSet inputs = rig_.random_inputs("q=40+kv=300");
+    const harness::TensorSet inputs = rig_.random_inputs("q=300+kv=300");
     harness::TensorSet tensors = harness::with_outputs(op->spec(), inputs);
     const harness::HostTensor unwritten = tensors.at("out");
     const kernelgen_device device{KERNELGEN_DEVICE_CUDA, sim::device_ordinal(parse_target(target), 4)};
@@ -54,7 +54,7 @@ class DependentLaunch : public testing::Test {
 };
 
 TEST_F(DependentLaunch, IsForAllButTheFirstKernelOfEachCall) {
-  EXPECT_THAT(launch_then_capture("sm_90a"), ElementsAre(false, true, true, false, true, true));
+  EXPECT_THAT(launch_then_capture("sm_90a"), ElementsAre(false, true, true, true, false, true, true, true));
 }
 
 TEST_F(DependentLaunch, NeedsHopper) { EXPECT_EQ(launch_then_capture("sm_86"), std::vector(6, false)); }
@@ -64,7 +64,7 @@ TEST_F(DependentLaunch, NeedsADriverThatCanCaptureIt) {
     *version = 12'020;
     return CUDA_SUCCESS;
   };
-  EXPECT_EQ(launch_then_capture("sm_90a"), std::vector(6, false));
+  EXPECT_EQ(launch_then_capture("sm_90a"), std::vector(8, false));
 }
 
 }  // namespace

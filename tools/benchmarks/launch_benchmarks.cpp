@@ -23,7 +23,7 @@ void launch_new_shape(StubCall& call) {
   detail::check(call.launch());
 }
 
-void hit(benchmark::State& state, const char* batch) {
+void repeat(benchmark::State& state, const char* batch) {
   const StubCall call(batch);
   detail::check(call.launch());
   for ([[maybe_unused]] const auto iteration : state) detail::check(call.launch());
@@ -50,9 +50,9 @@ void dsa_layers(benchmark::State& state) {
   for ([[maybe_unused]] const auto iteration : state) step.launch_layers();
 }
 
-BENCHMARK_CAPTURE(hit, prefill, "prefill");
-BENCHMARK_CAPTURE(hit, decode, "decode");
-BENCHMARK_CAPTURE(hit, mixed, "mixed");
+BENCHMARK_CAPTURE(repeat, prefill, "prefill");
+BENCHMARK_CAPTURE(repeat, decode, "decode");
+BENCHMARK_CAPTURE(repeat, mixed, "mixed");
 BENCHMARK_CAPTURE(new_shape, prefill, "prefill");
 BENCHMARK_CAPTURE(new_shape, decode, "decode");
 BENCHMARK_CAPTURE(new_shape, mixed, "mixed");

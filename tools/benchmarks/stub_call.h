@@ -14,7 +14,7 @@ Context stub_context();
 // made up, since nothing reads them.
 class StubCall {
  public:
-  // "prefill", "decode" or "mixed", which launch one, two and three kernels.
+  // "prefill", "decode" or "mixed", which launch one, two and four kernels.
   explicit StubCall(std::string_view batch);
   StubCall(const StubCall&) = delete;
   StubCall& operator=(const StubCall&) = delete;
