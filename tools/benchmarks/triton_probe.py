@@ -1,6 +1,6 @@
 """Triton's side of compile-cost: prints the time that it takes to compile plain causal FlashAttention for a target.
 
-Usage: TRITON_CACHE_DIR=EMPTY_FOLDER python triton_probe.py ARCH
+Usage: TRITON_CACHE_DIR=FOLDER python triton_probe.py ARCH [--started]
 """
 
 # Triton's kernels are not Python to a type checker, and Triton reads their annotations.
@@ -10,7 +10,6 @@ Usage: TRITON_CACHE_DIR=EMPTY_FOLDER python triton_probe.py ARCH
 import json
 import os
 import sys
-import time
 from typing import Any
 
 import triton
@@ -69,15 +68,15 @@ def cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def main(arch: str) -> None:
+def main(arch: str, started: bool) -> None:
     target = GPUTarget("cuda", int(arch.removeprefix("sm_").removesuffix("a")), 32)
-    # The first compile also loads modules and hashes Triton's own files.
-    triton.compile(ASTSource(empty, {"pointer": "*fp32"}), target=target)
-    wall_start, cpu_start = time.perf_counter(), cpu_seconds()
+    if started:
+        # The first compile also loads modules and hashes Triton's own files.
+        triton.compile(ASTSource(empty, {"pointer": "*fp32"}), target=target)
+    start = cpu_seconds()
     triton.compile(attention_source(), target=target, options={"num_warps": 8, "num_stages": 3})
-    times = {"wall": time.perf_counter() - wall_start, "cpu": cpu_seconds() - cpu_start}
-    print(json.dumps({"kernel": f"Triton {triton.__version__}"} | times))
+    print(json.dumps({"kernel": "Triton's attention", "cpu": cpu_seconds() - start}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], "--started" in sys.argv[2:])
