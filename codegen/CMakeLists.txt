@@ -8,5 +8,6 @@ kernelgen_library(codegen
     kda/kernels.cpp kda/plan.cpp kda/tiling.cpp
     dsa/cache_ops.cpp mla/append.cpp
     kernel_stub.cpp kv/kv_ops.cpp launch_block.cpp merge/merge.cpp operators.cpp roofline.cpp tensor_map.cpp
+    plan_choices.cpp tuning.cpp tuning_knobs.cpp
   USES kernelgen_specs
   PRIVATE_USES kernelgen_llvm kernelgen_templates)

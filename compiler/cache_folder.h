@@ -8,6 +8,7 @@ namespace kernelgen {
 
 inline constexpr std::string_view kKernelExtension = ".kernel";
 inline constexpr std::string_view kTableExtension = ".table";
+inline constexpr std::string_view kTuningExtension = ".tuning";
 
 // Where a cache keeps its files. No file records a path, so the folder can be moved.
 struct CacheFolder {
@@ -17,6 +18,7 @@ struct CacheFolder {
 
   std::filesystem::path kernels() const { return path / "kernels"; }
   std::filesystem::path tables() const { return path / "tables"; }
+  std::filesystem::path tunings() const { return path / "tunings"; }
 
   // A folder a key, with a file a compiler build: a lookup finds every build without asking NVRTC for its own.
   std::filesystem::path builds_of(std::string_view key) const { return kernels() / key; }
@@ -24,6 +26,11 @@ struct CacheFolder {
     return (builds_of(key) / build) += kKernelExtension;
   }
   std::filesystem::path table_file(std::string_view key) const { return (tables() / key) += kTableExtension; }
+  // A folder a spec and target, with a file a GPU model: a machine with no GPU finds them all.
+  std::filesystem::path tunings_of(std::string_view group) const { return tunings() / group; }
+  std::filesystem::path tuning_file(std::string_view group, std::string_view key) const {
+    return (tunings_of(group) / key) += kTuningExtension;
+  }
 };
 
 // `requested` unless empty, else $KERNELGEN_CACHE_DIR, else $XDG_CACHE_HOME/kernelgen, else ~/.cache/kernelgen; nullopt

@@ -13,6 +13,7 @@ namespace {
 using Magic = std::array<char, 8>;
 constexpr Magic kKernelMagic = {'K', 'G', 'K', 'E', 'R', 'N', 'E', 'L'};
 constexpr Magic kTableMagic = {'K', 'G', 'T', 'A', 'B', 'L', 'E', '\0'};
+constexpr Magic kTuningMagic = {'K', 'G', 'T', 'U', 'N', 'I', 'N', 'G'};
 constexpr std::uint32_t kFormat = 1;
 
 std::string seal(const Magic& magic, std::string_view payload) {
@@ -39,6 +40,19 @@ ByteReader unseal(const Magic& magic, std::string_view bytes) {
 
 void check_filing(std::string_view what, std::string_view recorded, std::string_view filed) {
   if (recorded != filed) fail(ErrorKind::kIo, "its {} is {}, but it is filed under {}", what, recorded, filed);
+}
+
+std::string seal_keyed(const Magic& magic, const Digest& key, std::string_view bytes) {
+  ByteWriter payload;
+  payload.put(key);
+  payload.put_string(bytes);
+  return seal(magic, payload.bytes());
+}
+
+std::string unseal_keyed(const Magic& magic, std::string_view file, std::string_view key) {
+  ByteReader payload = unseal(magic, file);
+  check_filing("key", payload.get<Digest>().hex(), key);
+  return std::string(payload.get_string());
 }
 
 }  // namespace
@@ -74,17 +88,12 @@ CompiledKernel decode_kernel(std::string_view file, std::string_view key, std::s
   return kernel;
 }
 
-std::string encode_table(const Digest& key, std::string_view bytes) {
-  ByteWriter payload;
-  payload.put(key);
-  payload.put_string(bytes);
-  return seal(kTableMagic, payload.bytes());
-}
+std::string encode_table(const Digest& key, std::string_view bytes) { return seal_keyed(kTableMagic, key, bytes); }
 
-std::string decode_table(std::string_view file, std::string_view key) {
-  ByteReader payload = unseal(kTableMagic, file);
-  check_filing("key", payload.get<Digest>().hex(), key);
-  return std::string(payload.get_string());
-}
+std::string decode_table(std::string_view file, std::string_view key) { return unseal_keyed(kTableMagic, file, key); }
+
+std::string encode_tuning(const Digest& key, std::string_view bytes) { return seal_keyed(kTuningMagic, key, bytes); }
+
+std::string decode_tuning(std::string_view file, std::string_view key) { return unseal_keyed(kTuningMagic, file, key); }
 
 }  // namespace kernelgen

@@ -16,4 +16,7 @@ CompiledKernel decode_kernel(std::string_view file, std::string_view key, std::s
 std::string encode_table(const Digest& key, std::string_view bytes);
 std::string decode_table(std::string_view file, std::string_view key);
 
+std::string encode_tuning(const Digest& key, std::string_view bytes);
+std::string decode_tuning(std::string_view file, std::string_view key);
+
 }  // namespace kernelgen

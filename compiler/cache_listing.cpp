@@ -50,6 +50,13 @@ ListedFile list_table(FileSystem& files, const CacheFolder& folder, const std::s
   return listed;
 }
 
+ListedTuning list_tuning(FileSystem& files, const CacheFolder& folder, const std::string& group,
+                         const std::string& key) {
+  ListedTuning listed{{.path = folder.tuning_file(group, key), .key = key}};
+  inspect(files, listed, [&](std::string_view bytes) { listed.bytes = decode_tuning(bytes, key); });
+  return listed;
+}
+
 }  // namespace
 
 CacheListing list_cache(const fs::path& folder, FileSystem& files) {
@@ -63,9 +70,15 @@ CacheListing list_cache(const fs::path& folder, FileSystem& files) {
   for (const std::string& key : stems_in(files, cache.tables(), kTableExtension)) {
     listing.tables.push_back(list_table(files, cache, key));
   }
+  for (const std::string& group : files.list(cache.tunings())) {
+    for (const std::string& key : stems_in(files, cache.tunings_of(group), kTuningExtension)) {
+      listing.tunings.push_back(list_tuning(files, cache, group, key));
+    }
+  }
   std::ranges::sort(listing.kernels, {},
                     [](const ListedKernel& kernel) { return std::tie(kernel.name, kernel.target, kernel.path); });
   std::ranges::sort(listing.tables, {}, &ListedFile::key);
+  std::ranges::sort(listing.tunings, {}, &ListedFile::path);
   return listing;
 }
 

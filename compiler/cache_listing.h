@@ -27,9 +27,14 @@ struct ListedKernel : ListedFile {
   KernelResources resources;
 };
 
+struct ListedTuning : ListedFile {
+  std::string bytes;  // as KernelCache::read_tuning gives them
+};
+
 struct CacheListing {
   std::vector<ListedKernel> kernels;  // by name, then target, then path
   std::vector<ListedFile> tables;     // by key
+  std::vector<ListedTuning> tunings;  // by path
 };
 
 // Reads and checks every file of the cache, and skips any other. A folder that does not exist is empty.

@@ -56,6 +56,31 @@ std::optional<std::string> DiskCache::find_table(const Digest& key) {
   return std::nullopt;
 }
 
+std::vector<std::string> DiskCache::tuning_keys(const Digest& group) {
+  std::vector<std::string> keys;
+  if (!folder_) return keys;
+  try {
+    for (const fs::path name : files_.list(folder_->tunings_of(group.hex()))) {
+      if (name.extension() == kTuningExtension) keys.push_back(name.stem());
+    }
+  } catch (const Error& error) {
+    report_unusable_folder(error.what());
+  }
+  std::ranges::sort(keys);
+  return keys;
+}
+
+void DiskCache::use_tuning(const Digest& group, std::string_view key,
+                           const std::function<void(std::string_view)>& use) {
+  if (!folder_) return;
+  const fs::path file = folder_->tuning_file(group.hex(), key);
+  try {
+    if (const auto bytes = read(file)) use(decode_tuning(*bytes, key));
+  } catch (const Error& damage) {
+    log_.notice(ignoring(file, damage));
+  }
+}
+
 void DiskCache::store_kernel(const CompiledKernel& kernel) {
   if (!folder_) return report_store_failure(kNoCacheFolder);
   store(folder_->kernel_file(kernel.key.hex(), kernel.compiler_build), encode_kernel(kernel));
@@ -64,6 +89,11 @@ void DiskCache::store_kernel(const CompiledKernel& kernel) {
 void DiskCache::store_table(const Digest& key, std::string_view bytes) {
   if (!folder_) return report_store_failure(kNoCacheFolder);
   store(folder_->table_file(key.hex()), encode_table(key, bytes));
+}
+
+void DiskCache::store_tuning(const Digest& group, const Digest& key, std::string_view bytes) {
+  if (!folder_) return report_store_failure(kNoCacheFolder);
+  store(folder_->tuning_file(group.hex(), key.hex()), encode_tuning(key, bytes));
 }
 
 std::string DiskCache::describe() const { return folder_ ? folder_->path.string() : std::string(kNoCacheFolder); }

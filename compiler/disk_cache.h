@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,10 +22,13 @@ class DiskCache {
   // The entry of the newest compiler build that the driver can load.
   std::optional<CompiledKernel> find_kernel(const Digest& key, const Target& target, int driver_version);
   std::optional<std::string> find_table(const Digest& key);
+  std::vector<std::string> tuning_keys(const Digest& group);
+  void use_tuning(const Digest& group, std::string_view key, const std::function<void(std::string_view)>& use);
 
   // Nothing is read back, since a network file system may hide a new file for a minute.
   void store_kernel(const CompiledKernel& kernel);
   void store_table(const Digest& key, std::string_view bytes);
+  void store_tuning(const Digest& group, const Digest& key, std::string_view bytes);
 
   // For messages: the folder's path, or why there is none.
   std::string describe() const;

@@ -75,6 +75,17 @@ std::optional<std::string> KernelCache::read_table(const Digest& key) { return s
 
 void KernelCache::write_table(const Digest& key, std::string_view bytes) { state_->disk.store_table(key, bytes); }
 
+std::vector<std::string> KernelCache::tuning_keys(const Digest& group) { return state_->disk.tuning_keys(group); }
+
+void KernelCache::read_tuning(const Digest& group, std::string_view key,
+                              const std::function<void(std::string_view)>& use) {
+  state_->disk.use_tuning(group, key, use);
+}
+
+void KernelCache::write_tuning(const Digest& group, const Digest& key, std::string_view bytes) {
+  state_->disk.store_tuning(group, key, bytes);
+}
+
 std::uint64_t KernelCache::compile_count() const { return state_->compile_count; }
 
 }  // namespace kernelgen

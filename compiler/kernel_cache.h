@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "compiler/kernel.h"
 #include "support/log.h"
@@ -44,6 +46,12 @@ class KernelCache {
   // Tables are opaque bytes kept beside the kernels. A missing or damaged one is nullopt.
   std::optional<std::string> read_table(const Digest& key);
   void write_table(const Digest& key, std::string_view bytes);
+
+  // So are tuning results, which are filed in groups. Keys are in hexadecimal. `use` is called if the file is there and
+  // sound; if it throws an Error, the file is ignored with a notice, as a damaged one is.
+  std::vector<std::string> tuning_keys(const Digest& group);
+  void read_tuning(const Digest& group, std::string_view key, const std::function<void(std::string_view)>& use);
+  void write_tuning(const Digest& group, const Digest& key, std::string_view bytes);
 
   std::uint64_t compile_count() const;
 

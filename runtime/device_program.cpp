@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <future>
 #include <numeric>
+#include <utility>
 
-#include "codegen/planner.h"
 #include "runtime/kernel_loader.h"
 #include "support/error.h"
 
@@ -33,26 +33,28 @@ std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<con
   return found;
 }
 
-DeviceProgram::DeviceProgram(Engine& engine, const Spec& spec, Device device, std::uint64_t context_id)
+DeviceProgram::DeviceProgram(Engine& engine, std::shared_ptr<const TunedSpec> tuned, Device device,
+                             std::uint64_t context_id)
     : engine_(engine),
-      spec_(spec),
+      tuned_(std::move(tuned)),
+      spec_(tuned_->spec()),
       driver_(*device.driver),
       context_id_(context_id),
       properties_(properties_of(device)),
-      target_(engine.target_for(properties_)),
-      kernels_(kernel_set(spec, target_)),
-      table_(engine.kernels(), spec, target_, kernels_),
+      target_(tuned_->target()),
+      kernels_(tuned_->kernels()),
+      table_(engine.kernels(), *tuned_, kernels_),
       residents_(kernels_.size()) {}
 
 DeviceProgram::Plan DeviceProgram::plan(const CallShape& shape) const {
   const LaunchBlock* stored = table_.find(properties_.sm_count, shape.bytes(spec_.signature.size()));
   if (stored != nullptr) return {*stored, true};
-  return {plan_launch(spec_, machine(), shape), false};
+  return {tuned_->plan(properties_.sm_count, shape), false};
 }
 
 // Reads the table afresh, to keep what other processes have added meanwhile.
 void DeviceProgram::store(const CallShape& shape) const {
-  LaunchTable(engine_.kernels(), spec_, target_, kernels_)
+  LaunchTable(engine_.kernels(), *tuned_, kernels_)
       .store(properties_.sm_count, shape.bytes(spec_.signature.size()), plan(shape).block);
 }
 

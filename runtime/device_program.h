@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -29,9 +30,10 @@ class DeviceProgram {
     bool from_disk;
   };
 
-  DeviceProgram(Engine& engine, const Spec& spec, Device device, std::uint64_t context_id);
+  DeviceProgram(Engine& engine, std::shared_ptr<const TunedSpec> tuned, Device device, std::uint64_t context_id);
 
   Machine machine() const { return {target_, properties_.sm_count}; }
+  bool is_tuned() const { return !tuned_->tuning().empty(); }
 
   // Does no I/O.
   Plan plan(const CallShape& shape) const;
@@ -50,6 +52,7 @@ class DeviceProgram {
   void load(std::span<const std::uint32_t> kernels);
 
   Engine& engine_;
+  std::shared_ptr<const TunedSpec> tuned_;
   const Spec& spec_;
   const Driver& driver_;
   std::uint64_t context_id_;

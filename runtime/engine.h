@@ -9,6 +9,7 @@
 
 #include "compiler/kernel_cache.h"
 #include "runtime/device.h"
+#include "runtime/tuning_store.h"
 #include "specs/spec.h"
 
 namespace kernelgen {
@@ -40,10 +41,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   const EngineOptions& options() const { return options_; }
   KernelCache& kernels() { return kernels_; }
+  TuningStore& tunings() { return tunings_; }
 
  private:
   EngineOptions options_;
   KernelCache kernels_;
+  TuningStore tunings_{kernels_};
   Device simulator_;
   std::mutex mutex_;
   std::map<std::string, std::weak_ptr<LoadedOperator>> operators_;  // by canonical spec

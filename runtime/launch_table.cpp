@@ -7,25 +7,25 @@
 namespace kernelgen {
 namespace {
 
-Digest table_key(const Spec& spec, const Target& target, std::span<const GeneratedKernel> kernels) {
+Digest table_key(const TunedSpec& tuned, std::span<const GeneratedKernel> kernels) {
   ByteWriter identity;
   identity.put(kPlannerVersion);
-  for (const GeneratedKernel& kernel : kernels) identity.put(kernel_key(kernel.source, target));
-  return digest_of({spec.canonical, identity.bytes()});
+  tuned.tuning().write(identity);
+  for (const GeneratedKernel& kernel : kernels) identity.put(kernel_key(kernel.source, tuned.target()));
+  return digest_of({tuned.spec().canonical, identity.bytes()});
 }
 
 }  // namespace
 
-LaunchTable::LaunchTable(KernelCache& cache, const Spec& spec, const Target& target,
-                         std::span<const GeneratedKernel> kernels)
-    : cache_(cache), key_(table_key(spec, target, kernels)) {
+LaunchTable::LaunchTable(KernelCache& cache, const TunedSpec& tuned, std::span<const GeneratedKernel> kernels)
+    : cache_(cache), key_(table_key(tuned, kernels)) {
   const std::string bytes = cache.read_table(key_).value_or("");
   try {
     for (ByteReader reader(bytes); !reader.at_end() && entries_.size() < kCapacity;) {
       const int sm_count = reader.get<int>();
       const std::string_view shape = reader.get_string();
       entries_.push_back({sm_count, std::string(shape), quick_hash(shape),
-                          LaunchBlock::read(reader, kernels.size(), spec.signature.size())});
+                          LaunchBlock::read(reader, kernels.size(), tuned.spec().signature.size())});
     }
   } catch (const Error&) {
     entries_.clear();

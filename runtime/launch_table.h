@@ -5,8 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "codegen/kernel_set.h"
-#include "codegen/launch_block.h"
+#include "codegen/tuning.h"
 #include "compiler/kernel_cache.h"
 
 namespace kernelgen {
@@ -16,8 +15,8 @@ class LaunchTable {
  public:
   static constexpr std::size_t kCapacity = 256;
 
-  // Reads the table. One that is missing or damaged, or that another planner or other kernels made, is empty.
-  LaunchTable(KernelCache& cache, const Spec& spec, const Target& target, std::span<const GeneratedKernel> kernels);
+  // Reads the table. One that is missing or damaged, or that another planner, tuning or kernel set made, is empty.
+  LaunchTable(KernelCache& cache, const TunedSpec& tuned, std::span<const GeneratedKernel> kernels);
 
   const LaunchBlock* find(int sm_count, std::string_view shape) const;
 

@@ -4,7 +4,6 @@
 #include <numeric>
 #include <optional>
 
-#include "codegen/planner.h"
 #include "runtime/call_guards.h"
 #include "runtime/device_program.h"
 #include "runtime/launch_cache.h"
@@ -37,10 +36,13 @@ ReadyLaunch make_ready(const BoundCall& call, DeviceProgram& program, CUstream s
 LoadedOperator::LoadedOperator(std::shared_ptr<Engine> engine, Spec spec)
     : engine_(std::move(engine)), spec_(std::move(spec)), serial_(next_serial()) {}
 
+LoadedOperator::LoadedOperator(std::shared_ptr<Engine> engine, std::shared_ptr<const TunedSpec> trial)
+    : engine_(std::move(engine)), spec_(trial->spec()), trial_(std::move(trial)), serial_(next_serial()) {}
+
 LoadedOperator::~LoadedOperator() = default;
 
 std::vector<KernelReport> LoadedOperator::compile(const Target& target, int driver_version) {
-  const std::vector<GeneratedKernel> kernels = kernel_set(spec_, target);
+  const std::vector<GeneratedKernel> kernels = engine_->tunings().kernels_for_every_gpu(spec_, target);
   std::vector<std::uint32_t> all(kernels.size());
   std::iota(all.begin(), all.end(), 0);
   const auto found = obtain_kernels(engine_->kernels(), kernels, all, target, driver_version);
@@ -61,7 +63,7 @@ std::size_t LoadedOperator::workspace_size(kernelgen_device device, const CallLi
   in_range("max_sequences", limits.sequences, 0, kMaxCount);
   in_range("max_kv_len", limits.kv_len, 0, kMaxCount);
   const DeviceProperties properties = properties_of(engine_->device_for(device));
-  return workspace_bound(spec_, {engine_->target_for(properties), properties.sm_count}, limits);
+  return tuned_for(properties)->workspace_bound(properties.sm_count, limits);
 }
 
 inline void LoadedOperator::check_and_launch(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call,
@@ -114,7 +116,8 @@ CallReport LoadedOperator::describe(const kernelgen_call& call) {
   const auto [block, from_disk] = program.plan(bound.shape());
   program.load_for(block, stream_of(call));
 
-  CallReport report{shape_hash(spec_, program.machine(), bound.shape()), from_disk, block.workspace_bytes};
+  CallReport report{shape_hash(spec_, program.machine(), bound.shape()), from_disk, block.workspace_bytes,
+                    program.is_tuned()};
   for (const KernelLaunch& launch : block.launches) {
     const auto [found, loaded] = program.resident(launch.kernel);
     report.launches.push_back(
@@ -130,13 +133,18 @@ void LoadedOperator::store_launch_block(const kernelgen_call& call) {
   program_for(device, scope).store(bound.shape());
 }
 
+std::shared_ptr<const TunedSpec> LoadedOperator::tuned_for(const DeviceProperties& gpu) const {
+  const Target& target = engine_->target_for(gpu);
+  return trial_ ? trial_ : engine_->tunings().find(spec_, target, {gpu.name, gpu.sm_count});
+}
+
 DeviceProgram& LoadedOperator::program_for(Device device, const DeviceScope& scope) {
   const ProgramKey key{device.driver, scope.context_id()};
   std::unique_lock lock(mutex_);
   if (const auto known = programs_.find(key); known != programs_.end()) return *known->second;
   // Making one reads the disk, which must not hold up launches in other contexts.
   lock.unlock();
-  auto program = std::make_unique<DeviceProgram>(*engine_, spec_, device, key.second);
+  auto program = std::make_unique<DeviceProgram>(*engine_, tuned_for(properties_of(device)), device, key.second);
   lock.lock();
   return *programs_.try_emplace(key, std::move(program)).first->second;
 }

@@ -35,6 +35,7 @@ struct CallReport {
   std::string shape_hash;
   bool from_disk;  // whether the launch block was read, not planned
   std::size_t workspace_bytes;
+  bool tuned;  // whether the GPU model has a tuning result that departs from the defaults
   std::vector<Launch> launches;
 };
 
@@ -42,11 +43,15 @@ struct CallReport {
 class LoadedOperator {
  public:
   LoadedOperator(std::shared_ptr<Engine> engine, Spec spec);
+  // For the tuner: these choices stand in for the stored ones. They must be for the target of the devices it is used
+  // on.
+  LoadedOperator(std::shared_ptr<Engine> engine, std::shared_ptr<const TunedSpec> trial);
   ~LoadedOperator();
 
   const Spec& spec() const { return spec_; }
 
-  // Brings the whole kernel set into the cache, in the order of codegen's kernel_set. Needs no device.
+  // Brings the whole kernel set into the cache, in the order of codegen's kernel_set, and after it what the tuning
+  // results of any GPU model put in its place. Needs no device.
   // The kernels are ones that a driver of `driver_version` can load; 0 stands for any.
   std::vector<KernelReport> compile(const Target& target, int driver_version = 0);
 
@@ -63,6 +68,7 @@ class LoadedOperator {
  private:
   using ProgramKey = std::pair<const Driver*, std::uint64_t>;
 
+  std::shared_ptr<const TunedSpec> tuned_for(const DeviceProperties& gpu) const;
   DeviceProgram& program_for(Device device, const DeviceScope& scope);
   void look_up_and_launch(const kernelgen_call& call, CallAddresses& addresses);
   void check_and_launch(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call,
@@ -71,6 +77,7 @@ class LoadedOperator {
 
   std::shared_ptr<Engine> engine_;
   Spec spec_;
+  std::shared_ptr<const TunedSpec> trial_;
   std::uint64_t serial_;  // never used again, so launch blocks that outlive the operator match nothing
   std::mutex mutex_;
   std::map<ProgramKey, std::unique_ptr<DeviceProgram>> programs_;  // by CUDA context

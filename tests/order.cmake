@@ -6,7 +6,7 @@ function(kernelgen_order_tests)
     string(SUBSTRING ${digest} 0 2 byte)
     math(EXPR cost "1 + 0x${byte}")
     # The longest go first, so that no core is left alone with one at the end.
-    if(test MATCHES "KdaVariants.*256|MixedModel|RandomOperations")
+    if(test MATCHES "KdaVariants.*256|MixedModel|RandomOperations|Tune.WithNoGpu")
       set(cost 1000)
     endif()
     set_tests_properties("${test}" PROPERTIES COST ${cost})

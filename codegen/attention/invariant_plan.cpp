@@ -33,7 +33,7 @@ int most_invariant_decode_rows(const AttentionSpec& spec, const Machine& machine
 
 LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, const CallView& call,
                            const BatchSizes& batch) {
-  const AttentionTilings tilings = choose_tilings(spec, machine.target);
+  const AttentionTilings tilings = tilings_on(machine, spec);
   const int decode_rows = most_invariant_decode_rows(spec, machine, tilings, batch);
   const int tile_keys = tilings.prefill.tiling.keys();
   const int64_t run_keys = int64_t{kg::attention::run_tiles(tile_keys)} * tile_keys;

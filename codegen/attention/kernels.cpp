@@ -1,6 +1,5 @@
 #include "codegen/attention/kernels.h"
 
-#include "codegen/attention/tiling.h"
 #include "codegen/expression/emit.h"
 #include "codegen/expression/simplify.h"
 #include "codegen/hopper/prefill.h"
@@ -71,6 +70,10 @@ std::string in_words(const kg::attention::Tiling& tiling) {
 }
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target) {
+  return kernels_with(spec, choose_tilings(spec, target));
+}
+
+std::vector<GeneratedKernel> kernels_with(const AttentionSpec& spec, const AttentionTilings& tilings) {
   const KernelStub loop = loop_constants(spec);
   const std::string_view argument = spec.inputs().empty() ? "Params" : "ParamsWithInputs";
   const auto tiled = [&](std::string_view body, std::string_view name, const AttentionTiling& chosen) {
@@ -85,7 +88,6 @@ std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target
     return stub.finish({"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
   };
 
-  const AttentionTilings tilings = choose_tilings(spec, target);
   const GeneratedKernel prefill = tilings.hopper ? hopper_prefill_kernel(loop, *tilings.hopper)
                                                  : tiled("prefill", "attention_prefill", tilings.prefill);
   if (spec.batch_invariant) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "codegen/attention/tiling.h"
 #include "codegen/kernel_stub.h"
 #include "templates/attention/tiling.cuh"
 
@@ -21,5 +22,6 @@ std::string initialiser(const kg::attention::Tiling& tiling);
 std::string in_words(const kg::attention::Tiling& tiling);
 
 std::vector<GeneratedKernel> kernels_for(const AttentionSpec& spec, const Target& target);
+std::vector<GeneratedKernel> kernels_with(const AttentionSpec& spec, const AttentionTilings& tilings);
 
 }  // namespace kernelgen

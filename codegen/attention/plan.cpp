@@ -17,7 +17,7 @@ using std::int64_t;
 constexpr int kEverySequence = std::numeric_limits<int>::max();
 
 // Every kernel is right for every sequence, so this choice is about speed alone.
-struct Route {
+struct Division {
   std::optional<AttentionKernel> split_kernel;
   int most_split_rows;
 
@@ -26,15 +26,23 @@ struct Route {
   }
 };
 
-Route choose_route(const AttentionSpec& spec, const Machine& machine, const AttentionTilings& tilings,
-                   const BatchSizes& batch) {
-  if (batch.likely_longest_rows <= tilings.decode.tiling.rows()) return {AttentionKernel::kDecode, kEverySequence};
-  if (batch.likely_no_history) return {std::nullopt, 0};
-  const int extend_rows = tilings.extend.tiling.rows();
+Route planned_route(const AttentionSpec& spec, const Machine& machine, const AttentionTilings& tilings,
+                    const BatchSizes& batch) {
+  if (batch.likely_longest_rows <= tilings.decode.tiling.rows()) return Route::kDecode;
+  if (batch.likely_no_history) return Route::kPrefill;
   const bool prefill_would_idle = batch.wants_split(spec, tilings.prefill.tiling.rows(), machine.sm_count);
-  if (batch.likely_longest_rows <= extend_rows || prefill_would_idle) return {AttentionKernel::kExtend, kEverySequence};
-  if (batch.sequences == 1) return {std::nullopt, 0};
-  return {AttentionKernel::kExtend, 2 * extend_rows};
+  if (batch.likely_longest_rows <= tilings.extend.tiling.rows() || prefill_would_idle) return Route::kExtend;
+  return batch.sequences == 1 ? Route::kPrefill : Route::kMixed;
+}
+
+Division divide(const AttentionSpec& spec, const Machine& machine, const AttentionTilings& tilings,
+                const BatchSizes& batch) {
+  const Route tuned = machine.choices.route;
+  const Route route = tuned != Route::kPlanned ? tuned : planned_route(spec, machine, tilings, batch);
+  if (route == Route::kDecode) return {AttentionKernel::kDecode, kEverySequence};
+  if (route == Route::kExtend) return {AttentionKernel::kExtend, kEverySequence};
+  if (route == Route::kPrefill) return {std::nullopt, 0};
+  return {AttentionKernel::kExtend, 2 * tilings.extend.tiling.rows()};
 }
 
 }  // namespace
@@ -44,42 +52,48 @@ LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const Ca
   if (batch.empty()) return {};
   if (spec.batch_invariant) return invariant_plan(spec, machine, call, batch);
 
-  const AttentionTilings tilings = choose_tilings(spec, machine.target);
-  const Route route = choose_route(spec, machine, tilings, batch);
+  const AttentionTilings tilings = tilings_on(machine, spec);
+  const Division division = divide(spec, machine, tilings, batch);
   AttentionArgument argument(spec, call, batch);
-  argument.params().most_split_rows = route.most_split_rows;
+  argument.params().most_split_rows = division.most_split_rows;
 
   LaunchBlock block;
   block.launches.reserve(4);
-  if (route.most_split_rows != kEverySequence && tilings.hopper) {
+  if (division.most_split_rows != kEverySequence && tilings.hopper) {
     add_hopper_prefill(block, argument, spec, machine, *tilings.hopper, call, batch);
-  } else if (route.most_split_rows != kEverySequence) {
+  } else if (division.most_split_rows != kEverySequence) {
     const int64_t blocks = batch.prefill_blocks(spec, tilings.prefill.tiling.rows());
     block.launches.push_back(argument.launch_of(AttentionKernel::kPrefill, blocks));
   }
-  if (route.split_kernel) {
-    const AttentionTiling& chosen = route.split_tiling(tilings);
+  if (division.split_kernel) {
+    const AttentionTiling& chosen = division.split_tiling(tilings);
     SplitLaunches launches(spec, machine, chosen);
     launches.fit(batch.rows / chosen.tiling.rows() + batch.sequences, batch.key_capacity);
-    launches.add_to(block, argument, *route.split_kernel, AttentionKernel::kCombine);
+    launches.add_to(block, argument, *division.split_kernel, AttentionKernel::kCombine);
   }
   return block;
+}
+
+SizeBucket bucket_for(const AttentionSpec& spec, const CallView& call) {
+  const BatchSizes batch = BatchSizes::of(spec, call);
+  return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest_rows / spec.group_size(),
+                        batch.likely_longest_keys);
 }
 
 AttentionTiling tiling_for_sequence(const AttentionSpec& spec, const Machine& machine, const CallView& call,
                                     int64_t q_len) {
   const BatchSizes batch = BatchSizes::of(spec, call);
-  const AttentionTilings tilings = choose_tilings(spec, machine.target);
-  const Route route = spec.batch_invariant
-                          ? Route{AttentionKernel::kDecode, most_invariant_decode_rows(spec, machine, tilings, batch)}
-                          : choose_route(spec, machine, tilings, batch);
-  return q_len * spec.group_size() <= route.most_split_rows ? route.split_tiling(tilings) : tilings.prefill;
+  const AttentionTilings tilings = tilings_on(machine, spec);
+  const Division division = spec.batch_invariant ? Division{AttentionKernel::kDecode,
+                                                            most_invariant_decode_rows(spec, machine, tilings, batch)}
+                                                 : divide(spec, machine, tilings, batch);
+  return q_len * spec.group_size() <= division.most_split_rows ? division.split_tiling(tilings) : tilings.prefill;
 }
 
 // A table may be far wider than its longest sequence, so no bound depends on the limit of the keys.
 std::uint64_t workspace_bound_for(const AttentionSpec& spec, const Machine& machine, const CallLimits& limits) {
   if (spec.batch_invariant) return invariant_workspace_bound(spec, limits);
-  const AttentionTilings tilings = choose_tilings(spec, machine.target);
+  const AttentionTilings tilings = tilings_on(machine, spec);
   const auto bytes_for = [&](const AttentionTiling& chosen) {
     return SplitLaunches(spec, machine, chosen).parts().bytes;
   };

@@ -11,9 +11,11 @@ namespace kernelgen {
 // The grid and workspace of a split kernel and of the combine kernel after it.
 class SplitLaunches {
  public:
-  // A whole wave of blocks, which is the most that any shape gets.
+  // A whole wave of blocks unless tuning says otherwise, which is the most that any shape gets.
   SplitLaunches(const AttentionSpec& spec, const Machine& machine, const AttentionTiling& chosen)
-      : spec_(spec), tiling_(chosen.tiling), blocks_(std::int64_t{machine.sm_count} * chosen.blocks_per_sm) {}
+      : spec_(spec), tiling_(chosen.tiling), blocks_(std::int64_t{machine.sm_count} * chosen.blocks_per_sm) {
+    blocks_ = machine.choices.blocks_or(blocks_, blocks_);
+  }
 
   // Fewer blocks, if this many query tiles of each KV head have not the work for them.
   void fit(std::int64_t tiles, std::int64_t keys) {

@@ -7,6 +7,7 @@
 
 #include "codegen/hopper/layout.h"
 #include "support/error.h"
+#include "templates/primitives/integers.cuh"
 
 namespace kernelgen {
 namespace {
@@ -57,17 +58,28 @@ int resident_blocks(const Tiling& tiling, const Target& target) {
                   target.shared_bytes_per_sm / (tiling.shared_bytes() + kReservedSharedBytes));
 }
 
+Tiling tiling_of(const WarpLayout& layout, const AttentionSpec& spec, int stages) {
+  return {spec.head_dim,
+          spec.v_head_dim,
+          layout.row_warps,
+          layout.warp_rows,
+          layout.key_warps,
+          layout.warp_keys,
+          kg::ceil_div(spec.v_head_dim, kWidestWarpValue),
+          stages,
+          spec.is_fp8(),
+          spec.mask.has_value()};
+}
+
 // The first layout among those that keep the most warps resident.
 AttentionTiling best_layout(std::span<const WarpLayout> layouts, const AttentionSpec& spec, const Target& target) {
-  const int value_warps = kg::ceil_div(spec.v_head_dim, kWidestWarpValue);
   std::optional<AttentionTiling> best;
   int best_warps = 0;
-  for (const auto [row_warps, warp_rows, key_warps, warp_keys] : layouts) {
-    const Tiling tiling{spec.head_dim, spec.v_head_dim, row_warps, warp_rows,     key_warps,
-                        warp_keys,     value_warps,     1,         spec.is_fp8(), spec.mask.has_value()};
+  for (const WarpLayout& layout : layouts) {
+    const Tiling tiling = tiling_of(layout, spec, 1);
     if (!is_feasible(tiling, spec, target)) continue;
     // Tiles of 96 keys would overhang a short window, or the blocks of most masks, by much.
-    if (warp_keys == 96 && (spec.mask || spec.sliding_window.value_or(1024) < 1024)) continue;
+    if (layout.warp_keys == 96 && (spec.mask || spec.sliding_window.value_or(1024) < 1024)) continue;
     const int blocks = resident_blocks(tiling, target);
     if (blocks * tiling.warps() <= best_warps) continue;
     // Tiles of 16 keys spend too much of their time at barriers to be worth more warps.
@@ -91,10 +103,41 @@ AttentionTiling deepened(AttentionTiling chosen, const Target& target) {
   return chosen;
 }
 
+// A row must meet the same key tiles in every kernel, each whole in one warp. Only one warp of a block multiplies in
+// decode, so blocks are as small as the copies allow.
+WarpLayout invariant_decode_layout(const Tiling& prefill) { return {2, 16, 1, prefill.warp_keys}; }
+
 Tiling as_one_warp(Tiling tiling) {
   tiling.warp_rows = tiling.rows();
   tiling.row_warps = 1;
   return tiling;
+}
+
+std::vector<TilingCandidate> hopper_candidates(const AttentionSpec& spec, const Target& target) {
+  std::vector<TilingCandidate> candidates;
+  for (kg::hopper::Layout layout : hopper_layouts(spec, target)) {
+    candidates.push_back({{as_one_warp(layout.tiling), 1}, layout});
+    layout.takes_turns = !layout.takes_turns;
+    candidates.push_back({{as_one_warp(layout.tiling), 1}, layout});
+  }
+  return candidates;
+}
+
+std::vector<TilingCandidate> portable_candidates(const AttentionSpec& spec, const Target& target,
+                                                 const AttentionTiling& usual, std::span<const WarpLayout> layouts,
+                                                 kg::Span stages) {
+  const auto sizes_of = [](const Tiling& one) { return std::array{one.rows(), one.keys(), one.warps(), one.stages}; };
+  std::vector<TilingCandidate> candidates = {{usual}};
+  for (const WarpLayout& layout : layouts) {
+    for (int count = stages.begin; count < stages.end; ++count) {
+      const Tiling tiling = tiling_of(layout, spec, count);
+      if (!is_feasible(tiling, spec, target) || sizes_of(tiling) == sizes_of(usual.tiling)) continue;
+      // Other key tiles would round otherwise. Those of 16 keys are a last resort, for the widest heads.
+      if (tiling.keys() != usual.tiling.keys() && (spec.batch_invariant || tiling.keys() == 16)) continue;
+      candidates.push_back({{tiling, resident_blocks(tiling, target)}});
+    }
+  }
+  return candidates;
 }
 
 }  // namespace
@@ -102,9 +145,7 @@ Tiling as_one_warp(Tiling tiling) {
 AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target) {
   const AttentionTiling prefill = best_layout(kPrefillLayouts, spec, target);
   if (spec.batch_invariant) {
-    // A row must meet the same key tiles in every kernel, each whole in one warp. Only one warp of a block multiplies
-    // in decode, so blocks are as small as the copies allow.
-    const std::array layout = {WarpLayout{2, 16, 1, prefill.tiling.warp_keys}};
+    const std::array layout = {invariant_decode_layout(prefill.tiling)};
     const AttentionTiling decode = deepened(best_layout(layout, spec, target), target);
     return {prefill, decode, decode};
   }
@@ -115,6 +156,19 @@ AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target)
     tilings.prefill = {as_one_warp(layouts.front().tiling), 1};
   }
   return tilings;
+}
+
+std::vector<TilingCandidate> tiling_candidates(const AttentionSpec& spec, const Target& target,
+                                               AttentionTiling AttentionTilings::* kernel) {
+  const AttentionTilings usual = choose_tilings(spec, target);
+  const auto among = [&](std::span<const WarpLayout> layouts, int least_stages, int most_stages) {
+    return portable_candidates(spec, target, usual.*kernel, layouts, {least_stages, most_stages + 1});
+  };
+  if (kernel == &AttentionTilings::prefill) {
+    return usual.hopper ? hopper_candidates(spec, target) : among(kPrefillLayouts, 1, 1);
+  }
+  if (spec.batch_invariant) return among(std::array{invariant_decode_layout(usual.prefill.tiling)}, 1, 4);
+  return kernel == &AttentionTilings::decode ? among(kDecodeLayouts, 1, 4) : among(kExtendLayouts, 1, 3);
 }
 
 }  // namespace kernelgen

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
+#include "codegen/launch_block.h"
 #include "specs/attention.h"
 #include "support/target.h"
 #include "templates/hopper/params.cuh"
@@ -22,5 +24,18 @@ struct AttentionTilings {
 };
 
 AttentionTilings choose_tilings(const AttentionSpec& spec, const Target& target);
+
+inline AttentionTilings tilings_on(const Machine& machine, const AttentionSpec& spec) {
+  return machine.tilings != nullptr ? *machine.tilings : choose_tilings(spec, machine.target);
+}
+
+struct TilingCandidate {
+  AttentionTiling chosen;
+  std::optional<kg::hopper::Layout> hopper = {};
+};
+
+// What tuning may put in the place of one kernel, the default first. With `batch_invariant`, all give the same bits.
+std::vector<TilingCandidate> tiling_candidates(const AttentionSpec& spec, const Target& target,
+                                               AttentionTiling AttentionTilings::* kernel);
 
 }  // namespace kernelgen

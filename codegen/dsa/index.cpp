@@ -55,9 +55,13 @@ struct RowSizes {
 
 int64_t budget_of(const DsaIndexSpec& spec) { return int64_t{spec.workspace_mib} << 20; }
 
+int64_t most_slices(const Machine& machine) {
+  const int tuned = machine.choices.slices_per_sm;
+  return int64_t{tuned != 0 ? tuned : kSlicesPerSm} * machine.sm_count;
+}
+
 int64_t slices_for(const DsaIndexSpec& spec, const Machine& machine, int64_t rows, int64_t capacity) {
-  const int64_t wanted =
-      std::min(int64_t{kSlicesPerSm} * machine.sm_count / rows, capacity / dsa::least_slice(spec.topk));
+  const int64_t wanted = std::min(most_slices(machine) / rows, capacity / dsa::least_slice(spec.topk));
   return std::clamp<int64_t>(wanted, 1, dsa::kMostSlices);
 }
 
@@ -94,7 +98,7 @@ int64_t score_blocks(const Machine& machine, int64_t rows, int64_t sequences, in
   const int64_t tiles = std::min(rows, rows / dsa::kTileTokens + sequences);
   const int64_t waves = rows <= sequences ? 1 : std::clamp<int64_t>(4 * tiles / wave, 1, kMostScoreWaves);
   const int64_t steps = tiles * (1 + ceil_div<int64_t>(capacity, dsa::kTileKeys));
-  return std::min(wave * waves, ceil_div<int64_t>(steps, dsa::kMinBlockSteps));
+  return std::min(machine.choices.blocks_or(wave * waves, wave), ceil_div<int64_t>(steps, dsa::kMinBlockSteps));
 }
 
 class IndexArgument : public ArgumentBuilder<dsa::Params> {
@@ -176,6 +180,14 @@ LaunchBlock plan_for(const DsaIndexSpec& spec, const Machine& machine, const Cal
   return block;
 }
 
+SizeBucket bucket_for(const DsaIndexSpec& spec, const CallView& call) {
+  const int64_t tokens = call["q"].sizes[0];
+  const int64_t sequences = call["seq_lens"].sizes[0];
+  // The plan is made from the table's width, and takes no hints.
+  const int64_t capacity = call["block_table"].sizes[1] * spec.page_size;
+  return SizeBucket::of(tokens, sequences, ceil_div(tokens, std::max<int64_t>(sequences, 1)), capacity);
+}
+
 // Scores are laid out by the table's width, so here the limit of the keys is that of a row of the table.
 std::uint64_t workspace_bound_for(const DsaIndexSpec& spec, const Machine& machine, const CallLimits& limits) {
   const int64_t capacity = std::min(round_up<int64_t>(limits.kv_len, spec.page_size), kMaxCount);
@@ -185,8 +197,7 @@ std::uint64_t workspace_bound_for(const DsaIndexSpec& spec, const Machine& machi
   // A slice needs the most when its row has only two.
   const int64_t slice_bytes = (RowSizes(spec, 0, 2).total() + 1) / 2 + 64;
   const int64_t row_slices = slices_for(spec, machine, 1, capacity);
-  const int64_t slices =
-      row_slices == 1 ? 0 : std::min(limits.tokens * row_slices, int64_t{kSlicesPerSm} * machine.sm_count);
+  const int64_t slices = row_slices == 1 ? 0 : std::min(limits.tokens * row_slices, most_slices(machine));
   return std::min(budget_of(spec), limits.tokens * score_bytes + slices * slice_bytes);
 }
 

@@ -43,6 +43,7 @@ BatchSizes sizes_of(const CallView& call) {
 bool spreading_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
   // Every sequence costs a packet however short it is, and the workspace must stay in proportion to the tokens.
   if (batch.sequences * kChunkTokens > batch.tokens) return false;
+  if (machine.choices.route != Route::kPlanned) return machine.choices.route == Route::kSpread;
   const auto longest = static_cast<double>(batch.likely_longest);
   const double even_share = static_cast<double>(batch.tokens) * spec.num_v_heads / machine.sm_count;
   const double fused = std::max(longest * spec.group_size(), even_share);
@@ -51,6 +52,7 @@ bool spreading_pays(const KdaSpec& spec, const Machine& machine, const BatchSize
 
 // Slices of a head all read the same keys, so they are as wide as they can be while most SMs still get one.
 int scan_warps(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
   const int tiles = spec.v_head_dim / kStateTileColumns;
   const int64_t long_sequences = std::clamp<int64_t>(batch.tokens / batch.likely_longest, 1, batch.sequences);
   int warps = std::min(tiles, kg::kda::kChunkWarps);
@@ -161,6 +163,19 @@ LaunchBlock plan_for(const KdaSpec& spec, const Machine& machine, const CallView
   LaunchBlock block;
   argument.add_launch(block, decodes ? KdaKernel::kDecode : KdaKernel::kFused, batch.sequences * spec.num_heads);
   return block;
+}
+
+SizeBucket bucket_for(const KdaSpec& /*spec*/, const CallView& call) {
+  const BatchSizes batch = sizes_of(call);
+  return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest, 0);
+}
+
+std::vector<int> scan_warp_counts(const KdaSpec& spec) {
+  std::vector<int> counts;
+  for (int warps = 1; warps <= kg::kda::kChunkWarps; warps *= 2) {
+    if (spec.v_head_dim % (warps * kStateTileColumns) == 0) counts.push_back(warps);
+  }
+  return counts;
 }
 
 std::uint64_t workspace_bound_for(const KdaSpec& spec, const Machine& machine, const CallLimits& limits) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "codegen/launch_block.h"
 #include "specs/kda.h"
@@ -8,6 +9,11 @@
 namespace kernelgen {
 
 LaunchBlock plan_for(const KdaSpec& spec, const Machine& machine, const CallView& call);
+
+SizeBucket bucket_for(const KdaSpec& spec, const CallView& call);
+
+// The values that PlanChoices::scan_warps may take.
+std::vector<int> scan_warp_counts(const KdaSpec& spec);
 
 std::uint64_t workspace_bound_for(const KdaSpec& spec, const Machine& machine, const CallLimits& limits);
 

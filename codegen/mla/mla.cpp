@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "codegen/attention/plan.h"
 #include "codegen/attention/split_launches.h"
 #include "codegen/mla/kernels.h"
 
@@ -32,9 +33,18 @@ class MlaArgument : public TiledArgument<kg::mla::Params> {
 int most_split_rows(const AttentionSpec& spec, const Machine& machine, const MlaKernel& prefill,
                     const BatchSizes& batch) {
   const int decode_rows = kMostDecodeTokens * spec.num_heads;
+  if (const Route route = machine.choices.route; route != Route::kPlanned) {
+    return route == Route::kPrefill ? 0 : route == Route::kMixed ? decode_rows : kEverySequence;
+  }
   const bool prefill_would_idle = batch.wants_split(spec, prefill.layout.tiling.rows(), machine.sm_count);
   if (batch.likely_longest_rows <= decode_rows || prefill_would_idle) return kEverySequence;
   return batch.sequences == 1 ? 0 : decode_rows;
+}
+
+const MlaKernel& split_kernel(const MlaKernels& kernels, Route route, const BatchSizes& batch) {
+  if (!kernels.narrow) return kernels.split;
+  const bool fits = batch.likely_longest_rows <= kernels.narrow->layout.tiling.rows();
+  return route == Route::kDecode || (route == Route::kPlanned && fits) ? *kernels.narrow : kernels.split;
 }
 
 SplitLaunches wave_of(const AttentionSpec& spec, const Machine& machine, const MlaKernel& kernel) {
@@ -59,8 +69,7 @@ LaunchBlock plan_for(const MlaSpec& spec, const Machine& machine, const CallView
     block.launches.push_back(argument.launch_of(kernels.prefill->position, blocks));
   }
   if (split_rows == 0) return block;
-  const bool is_narrow = kernels.narrow && batch.likely_longest_rows <= kernels.narrow->layout.tiling.rows();
-  const MlaKernel& kernel = is_narrow ? *kernels.narrow : kernels.split;
+  const MlaKernel& kernel = split_kernel(kernels, machine.choices.route, batch);
   const int tile_rows = kernel.layout.tiling.rows();
   SplitLaunches launches = wave_of(attention, machine, kernel);
   if (spec.topk) {
@@ -71,6 +80,8 @@ LaunchBlock plan_for(const MlaSpec& spec, const Machine& machine, const CallView
   launches.add_to(block, argument, kernel.position, kernels.combine);
   return block;
 }
+
+SizeBucket bucket_for(const MlaSpec& spec, const CallView& call) { return bucket_for(as_attention(spec), call); }
 
 std::uint64_t workspace_bound_for(const MlaSpec& spec, const Machine& machine, const CallLimits& /*limits*/) {
   return wave_of(as_attention(spec), machine, choose_kernels(spec, machine.target).split).parts().bytes;

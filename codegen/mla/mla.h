@@ -13,6 +13,8 @@ std::vector<GeneratedKernel> kernels_for(const MlaSpec& spec, const Target& targ
 
 LaunchBlock plan_for(const MlaSpec& spec, const Machine& machine, const CallView& call);
 
+SizeBucket bucket_for(const MlaSpec& spec, const CallView& call);
+
 std::uint64_t workspace_bound_for(const MlaSpec& spec, const Machine& machine, const CallLimits& limits);
 
 }  // namespace kernelgen

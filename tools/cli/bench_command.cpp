@@ -146,9 +146,10 @@ Result measure(Engine& engine, const Placement& placement, const Method& method,
   harness::StagedCall call(engine, *op, placement.device, tensors,
                            {workload.longest(&Sequence::q_len), workload.longest(&Sequence::kv_len)});
   const harness::UsefulWork useful = harness::useful_work(named.spec, workload);
-  Result result{.row = {named.label, shape.text}};
+  Result result{.row = {named.label + (call.report().tuned ? " (tuned)" : ""), shape.text}};
   result.json.set("spec", named.label)
       .set("shape", shape.text)
+      .set("tuned", call.report().tuned)
       .set("useful_flops", useful.flops)
       .set("minimum_bytes", useful.bytes);
   method.measure(result, call, useful);

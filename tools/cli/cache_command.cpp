@@ -1,32 +1,28 @@
 #include <algorithm>
-#include <filesystem>
 #include <map>
+#include <utility>
 
-#include "compiler/cache_folder.h"
 #include "compiler/cache_listing.h"
-#include "support/error.h"
 #include "tools/cli/common_options.h"
 #include "tools/cli/descriptions.h"
+#include "tools/cli/tune/stored.h"
 
 namespace kernelgen::cli {
 namespace {
 
-std::string cache_folder(const CommonOptions& common) {
-  const std::optional<CacheFolder> folder = resolve_cache_folder(common.cache_dir);
-  if (!folder) refuse("{}; set one, or pass --cache-dir", kNoCacheFolder);
-  std::error_code ignored;
-  const std::filesystem::file_status status = std::filesystem::status(folder->path, ignored);
-  if (exists(status) && !is_directory(status)) refuse("the cache {} is not a folder", folder->path.string());
-  return folder->path;
-}
-
-// With --arch, the kernels of other targets are left out.
+// With --arch, the kernels and tuning results of other targets are left out.
 CacheListing list_chosen(const CommonOptions& common, const std::string& folder) {
   CacheListing listing = list_cache(folder);
   const std::vector<const Target*> targets = requested_targets(common);
-  std::erase_if(listing.kernels, [&](const ListedKernel& kernel) {
-    return !targets.empty() && !kernel.damaged() && std::ranges::count(targets, kernel.target, &Target::name) == 0;
-  });
+  const auto is_left_out = [&](const std::string& target) {
+    return !targets.empty() && std::ranges::count(targets, target, &Target::name) == 0;
+  };
+  std::erase_if(listing.kernels,
+                [&](const ListedKernel& kernel) { return !kernel.damaged() && is_left_out(kernel.target); });
+  for (ListedTuning& file : std::exchange(listing.tunings, {})) {
+    const std::optional<TuningResult> result = read_listed(file);
+    if (!result || !is_left_out(result->target)) listing.tunings.push_back(file);
+  }
   return listing;
 }
 
@@ -52,6 +48,7 @@ std::vector<ListedFile> take_damaged(CacheListing& listing) {
   };
   std::erase_if(listing.kernels, take);
   std::erase_if(listing.tables, take);
+  std::erase_if(listing.tunings, take);
   return damaged;
 }
 
@@ -95,9 +92,22 @@ Report cache_list_command(const CommonOptions& common) {
     tables.push_back(file_json(file));
     table.add({"(launch blocks)", "-", short_key(file.key), "-", bytes_text(file.file_bytes)});
   }
+  std::vector<JsonObject> tunings;
+  for (const ListedTuning& file : listing.tunings) {
+    const auto [spec, label, target, gpu, tuning] = TuningResult::decode(file.bytes);
+    tunings.push_back(
+        file_json(file).set("spec", label).set("arch", target).set("gpu", gpu.name).set("sms", gpu.sm_count));
+    table.add({formatted("(tuning of {} on {})", label, gpu.name), target, short_key(file.key), "-",
+               bytes_text(file.file_bytes)});
+  }
   const std::string entries =
-      kernels.empty() && tables.empty() ? formatted("no entries in {}\n", folder) : table.text();
-  return {JsonObject().set("folder", folder).set("kernels", kernels).set("tables", tables).set("damaged", damaged),
+      kernels.empty() && tables.empty() && tunings.empty() ? formatted("no entries in {}\n", folder) : table.text();
+  return {JsonObject()
+              .set("folder", folder)
+              .set("kernels", kernels)
+              .set("tables", tables)
+              .set("tunings", tunings)
+              .set("damaged", damaged),
           entries + damage_lines};
 }
 
@@ -107,7 +117,9 @@ Report cache_stats_command(const CommonOptions& common) {
   const Tally damaged = Tally::of(take_damaged(listing));
   const Tally kernels = Tally::of(listing.kernels);
   const Tally tables = Tally::of(listing.tables);
-  const Tally total{kernels.files + tables.files + damaged.files, kernels.bytes + tables.bytes + damaged.bytes};
+  const Tally tunings = Tally::of(listing.tunings);
+  const Tally total{kernels.files + tables.files + tunings.files + damaged.files,
+                    kernels.bytes + tables.bytes + tunings.bytes + damaged.bytes};
   std::map<std::string, Tally> by_target;
   for (const ListedKernel& kernel : listing.kernels) by_target[kernel.target].add(kernel);
 
@@ -117,12 +129,16 @@ Report cache_stats_command(const CommonOptions& common) {
     kernels_by_arch.set(target.c_str(), tally.files);
     table.add(tally.row("  " + target));
   }
-  table.add(tables.row("launch tables")).add(damaged.row("damaged")).add(total.row("total"));
+  table.add(tables.row("launch tables"))
+      .add(tunings.row("tuning results"))
+      .add(damaged.row("damaged"))
+      .add(total.row("total"));
   return {JsonObject()
               .set("folder", folder)
               .set("kernels", kernels.files)
               .set("kernels_by_arch", kernels_by_arch)
               .set("tables", tables.files)
+              .set("tunings", tunings.files)
               .set("damaged", damaged.files)
               .set("bytes", total.bytes),
           formatted("{}\n{}", folder, table.text())};

@@ -3,6 +3,7 @@
 #include <kernelgen/kernelgen.h>
 
 #include <CLI/CLI.hpp>
+#include <array>
 #include <charconv>
 #include <limits>
 #include <memory>
@@ -49,6 +50,13 @@ Examples:
 constexpr const char* kBenchFooter = R"(Examples:
   kernelgen bench llama.json
   kernelgen bench llama.json --shape q=8k --shape batch=64,q=1,kv=8k --json)";
+constexpr const char* kTuneFooter =
+    R"(With no GPU it checks each candidate and counts its work on one small shape, and stores nothing.
+
+Examples:
+  kernelgen tune llama.json
+  kernelgen tune llama.json --shape batch=64,kv=8k --shape batch=4,kv=32k --only decode,waves
+  kernelgen tune llama.json --show)";
 
 // CLI11's own conversion wraps negative numbers round, and reads 010 as octal.
 CLI::Validator integer_range(std::uint64_t least, std::uint64_t most) {
@@ -140,6 +148,7 @@ class Parser {
     define_run();
     define_explain();
     define_bench();
+    define_tune();
     define_doctor();
     define_cache();
     add_common_options(app_.footer(kFooter));
@@ -282,6 +291,22 @@ class Parser {
     app.add_flag("--launch-cost", options.launch_cost,
                  "Time the host's side of a launch instead, beside a bare cuLaunchKernel");
     app.footer(std::string(kShapeFooter) + kBenchFooter);
+  }
+
+  void define_tune() {
+    auto [app, options] =
+        define_with_options("tune", "Find the fastest tiles and splits on this GPU, and store them", tune_command);
+    add_specs(app, options.specs);
+    const std::array searching = {
+        add_list(app, "--shape", options.shapes, "SHAPE", "A shape to tune for; repeat it for more"),
+        add_list(app, "--only", options.only, "KNOB", "Try only these knobs, such as prefill,route")->delimiter(','),
+        add_integer(app, "--seed", options.seed, "The seed of the random inputs (default: 0)")};
+    CLI::Option* const show = app.add_flag("--show", options.show, "Show the specs' stored results instead");
+    CLI::Option* const drop =
+        app.add_flag("--drop", options.drop, "Delete them: of every GPU model, unless --device names a GPU");
+    for (CLI::Option* option : searching) option->excludes(show, drop);
+    show->excludes(drop);
+    app.footer(std::string(kShapeFooter) + kTuneFooter);
   }
 
   void define_doctor() {

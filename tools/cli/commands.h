@@ -71,6 +71,16 @@ struct BenchOptions {
 };
 Report bench_command(const CommonOptions& common, const BenchOptions& options);
 
+struct TuneOptions {
+  std::vector<std::string> specs;
+  std::vector<std::string> shapes;
+  std::vector<std::string> only;
+  std::uint64_t seed = 0;
+  bool show = false;
+  bool drop = false;
+};
+Report tune_command(const CommonOptions& common, const TuneOptions& options);
+
 Report doctor_command(const CommonOptions& common);
 
 Report cache_list_command(const CommonOptions& common);

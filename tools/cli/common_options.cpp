@@ -7,9 +7,11 @@
 #include <cerrno>
 #include <charconv>
 #include <cstring>
+#include <filesystem>
 #include <optional>
 #include <utility>
 
+#include "compiler/cache_folder.h"
 #include "support/error.h"
 
 namespace kernelgen::cli {
@@ -149,6 +151,15 @@ EngineOptions engine_options(const CommonOptions& common, const Target* target) 
           .target = target,
           .sm_count = common.sm_count,
           .gpu_driver = common.gpu_driver};
+}
+
+std::string cache_folder(const CommonOptions& common) {
+  const std::optional<CacheFolder> folder = resolve_cache_folder(common.cache_dir);
+  if (!folder) refuse("{}; set one, or pass --cache-dir", kNoCacheFolder);
+  std::error_code ignored;
+  const std::filesystem::file_status status = std::filesystem::status(folder->path, ignored);
+  if (exists(status) && !is_directory(status)) refuse("the cache {} is not a folder", folder->path.string());
+  return folder->path;
 }
 
 NamedSpec load_spec(const std::string& argument) {

@@ -34,6 +34,7 @@ struct Placement {
   int sm_count;
 
   bool simulated() const { return device.type == KERNELGEN_DEVICE_HOST; }
+  GpuModel model() const { return {name, sm_count}; }
   std::string text() const;
   JsonObject json() const;
 };
@@ -42,6 +43,9 @@ struct Placement {
 Placement choose_placement(const CommonOptions& common);
 
 EngineOptions engine_options(const CommonOptions& common, const Target* target = nullptr);
+
+// For commands that look into it. Refuses if there is none.
+std::string cache_folder(const CommonOptions& common);
 
 struct NamedSpec {
   Spec spec;

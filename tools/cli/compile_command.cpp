@@ -2,7 +2,6 @@
 #include <filesystem>
 #include <set>
 
-#include "codegen/kernel_set.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "tools/cli/common_options.h"
@@ -24,9 +23,9 @@ class Emitter {
   bool wants_only_sources() const { return !forms_.empty() && !wants("ptx") && !wants("cubin"); }
   std::vector<std::string> files() const { return {files_.begin(), files_.end()}; }
 
-  void emit_sources(const Spec& spec, const Target& target) {
+  void emit_sources(TuningStore& tunings, const Spec& spec, const Target& target) {
     if (!wants("cuda")) return;
-    for (const GeneratedKernel& kernel : kernel_set(spec, target)) {
+    for (const GeneratedKernel& kernel : tunings.kernels_for_every_gpu(spec, target)) {
       const KernelSource& source = kernel.source;
       write(file_name(source.name, target, kernel_key(source, target), "cu"), source.text);
       for (const EmbeddedHeader& header : source.headers) write(header.path, header.text);
@@ -80,6 +79,8 @@ class Compilation {
     tables_ += formatted("{}\n{}\n", named.label, table.text());
   }
 
+  TuningStore& tunings() { return engine_->tunings(); }
+
   Report report() const {
     const std::uint64_t compiled = engine_->kernels().compile_count();
     const std::string totals = formatted("{} compiled, {} already cached\n", compiled, kernels_.size() - compiled);
@@ -100,11 +101,11 @@ Report compile_command(const CommonOptions& common, const CompileOptions& option
   const std::vector<NamedSpec> specs = load_specs(options.specs);
   const std::vector<const Target*> targets = targets_to_compile(common);
   Emitter emitter(options);
+  Compilation compilation(common, emitter);
   // Sources come first, so that they are there to read when a compile fails.
   for (const NamedSpec& named : specs) {
-    for (const Target* target : targets) emitter.emit_sources(named.spec, *target);
+    for (const Target* target : targets) emitter.emit_sources(compilation.tunings(), named.spec, *target);
   }
-  Compilation compilation(common, emitter);
   if (!common.no_compile || !emitter.wants_only_sources()) {
     for (const NamedSpec& named : specs) compilation.add(named, targets);
   }

@@ -1,6 +1,5 @@
 #include <array>
 
-#include "codegen/planner.h"
 #include "runtime/shape_hash.h"
 #include "support/error.h"
 #include "tools/cli/common_options.h"
@@ -8,6 +7,7 @@
 #include "tools/cli/explain/kernel_section.h"
 #include "tools/cli/explain/mask_section.h"
 #include "tools/cli/text_table.h"
+#include "tools/cli/tune/stored.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -24,10 +24,17 @@ void check_options(const Spec& spec, const ExplainOptions& options) {
 }
 
 // Nothing runs, so there is no simulator to give notice of, and --sm-count counts even beside a GPU.
-Machine machine_for(CommonOptions common) {
+Placement placement_for(CommonOptions common) {
   common.log = {};
-  const Placement placement = choose_placement(common);
-  return {*placement.target, common.sm_count != 0 ? common.sm_count : placement.sm_count};
+  Placement placement = choose_placement(common);
+  if (common.sm_count != 0) placement.sm_count = common.sm_count;
+  return placement;
+}
+
+void add_tuning(Report& report, const Tuning& tuning, const Placement& placement) {
+  if (tuning.empty()) return;
+  report.json.set("tuning", tuning_json(tuning));
+  report.text += formatted("\nTuned for {}\n{}", placement.name, indented(tuning_text(tuning)));
 }
 
 void add_spec(Report& report, const NamedSpec& named) {
@@ -108,18 +115,22 @@ Report explain_command(const CommonOptions& common, const ExplainOptions& option
   const NamedSpec named = load_spec(options.spec);
   const Spec& spec = named.spec;
   check_options(spec, options);
-  const Machine machine = machine_for(common);
+  const Placement placement = placement_for(common);
+  KernelCache cache(engine_options(common).cache);
+  const auto tuned = TuningStore(cache).find(spec, *placement.target, placement.model());
   const ExplainedCall call = explained_call(spec, options);
-  const LaunchBlock block = plan_launch(spec, machine, call.shape);
+  const LaunchBlock block = tuned->plan(placement.sm_count, call.shape);
+  const Machine machine = tuned->machine_for(placement.sm_count, CallView(spec.signature, call.shape));
   // Whatever may be refused comes before the compiles.
   std::optional<Report> mask;
   if (std::holds_alternative<AttentionSpec>(spec.op)) mask.emplace(mask_section(spec, machine, call, options));
 
   Report report;
-  const std::vector<GeneratedKernel> kernels = kernel_set(spec, machine.target);
+  const std::vector<GeneratedKernel> kernels = tuned->kernels();
   add_spec(report, named);
   add_tensors(report, spec.signature);
   report.json.set("arch", machine.target.name).set("sms", machine.sm_count);
+  add_tuning(report, tuned->tuning(), placement);
   add_kernels(report, common, kernels, machine.target);
   add_launch_block(report, spec, machine, call, block, kernels);
   if (mask) {

@@ -64,9 +64,10 @@ void add_call(Report& report, const Execution& execution, TextTable summary) {
   report.json.set("compiled", execution.compiled)
       .set("shape_hash", call.shape_hash)
       .set("launch_block", origin)
+      .set("tuned", call.tuned)
       .set("workspace_bytes", call.workspace_bytes);
   report.text += summary.add({"shape hash", call.shape_hash})
-                     .add({"launch block", origin})
+                     .add({"launch block", formatted("{}{}", origin, call.tuned ? ", tuned" : "")})
                      .add({"workspace", bytes_text(call.workspace_bytes)})
                      .text();
 }

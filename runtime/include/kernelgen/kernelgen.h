@@ -124,7 +124,7 @@ typedef struct kernelgen_limits {
   int64_t max_kv_len;    /* of one sequence; for dsa_index, that a row of block_table can hold */
 } kernelgen_limits;
 
-/* A workspace size that serves every call within `limits`. */
+/* A workspace size that serves every call within `limits`, in this context. Tuning may change it for a later one. */
 KERNELGEN_API kernelgen_status kernelgen_workspace_size(kernelgen_operator* op, kernelgen_device device,
                                                         const kernelgen_limits* limits, size_t* bytes);
 

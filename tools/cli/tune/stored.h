@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "compiler/cache_listing.h"
+#include "runtime/tuning_store.h"
+#include "tools/cli/commands.h"
+
+// How commands show tuning results.
+namespace kernelgen::cli {
+
+// Adds `kernels` and `buckets`.
+JsonObject tuning_json(const Tuning& tuning, JsonObject json = {});
+std::string tuning_text(const Tuning& tuning);
+
+// Nullopt for a file that serving would ignore, whose `damage` then says why.
+std::optional<TuningResult> read_listed(ListedTuning& listed);
+
+// `tune --show` and `tune --drop`.
+Report stored_tunings_command(const CommonOptions& common, const TuneOptions& options);
+
+}  // namespace kernelgen::cli

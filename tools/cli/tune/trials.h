@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "codegen/tuning.h"
+#include "tools/cli/common_options.h"
+#include "tools/cli/tune/findings.h"
+#include "tools/harness/compare.h"
+#include "tools/harness/staged_call.h"
+#include "tools/harness/timing.h"
+#include "tools/harness/workload.h"
+
+// Runs a spec under choices that are not stored anywhere.
+namespace kernelgen::cli {
+
+struct TrialGround {
+  std::shared_ptr<Engine> engine;
+  Placement placement;
+  Spec spec;
+  std::uint64_t seed;
+
+  std::shared_ptr<const TunedSpec> with(const Choices& choices) const;
+  const Log& log() const { return engine->options().cache.log; }
+};
+
+// A shape that is small enough for the float64 reference.
+class CheckedShape {
+ public:
+  CheckedShape(const TrialGround& ground, const harness::Workload& workload);
+
+  // Compiles and runs the candidate, on top of `others`. The verdict is right, wrong, spills or not launched.
+  Finding inspect(const Knob& knob, const Candidate& candidate, Choices others) const;
+
+  const std::vector<harness::ExpectedTensor>& expected() const { return expected_; }
+
+ private:
+  void run(const Choices& choices, const std::string& kernel, Finding& finding) const;
+
+  const TrialGround& ground_;
+  harness::TensorSet tensors_;
+  std::vector<harness::ExpectedTensor> expected_;
+};
+
+// A shape of real size, where the default's outputs stand in for the reference.
+class TimedShape {
+ public:
+  struct Outcome {
+    std::string fault;  // empty if the outputs are right, and only then is there a timing
+    harness::Timing timing;
+  };
+
+  // `checked` tells how each output is compared.
+  TimedShape(const TrialGround& ground, std::string text, const CheckedShape& checked);
+
+  const std::string& text() const { return text_; }
+  SizeBucket bucket() const;
+  LaunchBlock plan(const Choices& choices) const;
+  std::set<std::string> kernels_launched(const Choices& choices) const;
+
+  Outcome measure(const Choices& choices);
+
+ private:
+  void restore_written();
+  harness::LengthHints hints() const;
+
+  const TrialGround& ground_;
+  std::string text_;
+  harness::Workload workload_;
+  harness::TensorSet tensors_;
+  harness::TensorSet written_before_;
+  CallShape shape_{};
+  std::vector<harness::ExpectedTensor> expected_;
+};
+
+}  // namespace kernelgen::cli

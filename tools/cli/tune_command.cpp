@@ -1,0 +1,131 @@
+#include <algorithm>
+#include <set>
+
+#include "support/error.h"
+#include "tools/cli/text_table.h"
+#include "tools/cli/tune/search.h"
+#include "tools/cli/tune/stored.h"
+#include "tools/harness/operators.h"
+
+namespace kernelgen::cli {
+namespace {
+
+std::vector<Knob> chosen_knobs(const NamedSpec& named, const Target& target, const std::vector<std::string>& only) {
+  std::vector<Knob> knobs = knobs_of(named.spec, target);
+  if (only.empty() || knobs.empty()) return knobs;
+  std::vector<std::string> names;
+  names.reserve(knobs.size());
+  for (const Knob& knob : knobs) names.push_back(knob.name);
+  for (const std::string& name : only) {
+    if (std::ranges::count(names, name) != 0) continue;
+    refuse("--only names \"{}\", but the knobs of {} are {}", name, named.label, joined(names));
+  }
+  std::erase_if(knobs, [&](const Knob& knob) { return std::ranges::count(only, knob.name) == 0; });
+  return knobs;
+}
+
+// Those of `bench`, and for the operators that split their keys, some that leave the split more to decide.
+std::vector<std::string> default_timed_shapes(const Spec& spec) {
+  const std::vector<std::string_view> bench = harness::default_shapes(spec).timed_bench;
+  std::vector<std::string> shapes(bench.begin(), bench.end());
+  if (std::holds_alternative<AttentionSpec>(spec.op) || std::holds_alternative<MlaSpec>(spec.op)) {
+    shapes.insert(shapes.end(), {"q=1,kv=16k", "batch=8,q=1,kv=4k", "q=64,kv=8k"});
+  }
+  return shapes;
+}
+
+// On the simulator.
+std::vector<Finding> survey(const TrialGround& ground, const std::vector<Knob>& knobs, const std::string& shape) {
+  const CheckedShape checked(ground, harness::parse_workload(shape));
+  std::vector<Finding> findings;
+  for (const Knob& knob : knobs) {
+    for (const Candidate& candidate : knob.candidates) findings.push_back(checked.inspect(knob, candidate, {}));
+  }
+  return findings;
+}
+
+class Tuner {
+ public:
+  Tuner(const CommonOptions& common, const TuneOptions& options, const Placement& placement)
+      : options_(options), placement_(placement) {
+    EngineOptions engine = engine_options(common, placement.target);
+    engine.cache.must_store = timed();
+    engine_ = std::make_shared<Engine>(engine);
+    report_.text = formatted("{}{}\n", placement.text(),
+                             timed() ? "" : ": candidates are checked and counted; nothing is timed or stored");
+  }
+
+  void add(const NamedSpec& named, const std::vector<Knob>& knobs) {
+    JsonObject& json = results_.emplace_back().set("spec", named.label);
+    const TrialGround ground{engine_, placement_, named.spec, options_.seed};
+    if (knobs.empty()) {
+      json.set("candidates", std::vector<JsonObject>());
+      report_.text += formatted("\n{} has nothing to tune\n", named.label);
+    } else if (timed()) {
+      tune(ground, named.label, knobs, json);
+    } else {
+      const std::string shape =
+          options_.shapes.empty() ? std::string(harness::default_shapes(named.spec).run) : joined(options_.shapes, "+");
+      report_.text += formatted("\n{} at {}\n", named.label, shape);
+      add_findings(named.label, survey(ground, knobs, shape), json.set("shape", shape));
+    }
+  }
+
+  Report report() {
+    report_.json.set("device", placement_.json()).set("timed", timed()).set("results", results_);
+    return report_;
+  }
+
+ private:
+  bool timed() const { return !placement_.simulated(); }
+
+  void tune(const TrialGround& ground, const std::string& label, const std::vector<Knob>& knobs, JsonObject& json) {
+    const Target& target = *placement_.target;
+    const Tuning earlier = engine_->tunings().find(ground.spec, target, placement_.model())->tuning();
+    const std::vector<std::string> shapes =
+        options_.shapes.empty() ? default_timed_shapes(ground.spec) : options_.shapes;
+    const auto [tuning, findings] = search(ground, knobs, shapes, earlier);
+    // The kernels come first, so that a server which finds the result never has to compile.
+    LoadedOperator(engine_, std::make_shared<const TunedSpec>(ground.spec, target, tuning)).prepare(placement_.device);
+    engine_->tunings().store({ground.spec.canonical, label, std::string(target.name), placement_.model(), tuning});
+    report_.text += formatted("\n{}\n", label);
+    add_findings(label, findings, json);
+    json.set("stored", tuning_json(tuning));
+    report_.text += formatted("\nStored for {}\n{}", label, indented(tuning_text(tuning)));
+  }
+
+  void add_findings(const std::string& label, const std::vector<Finding>& findings, JsonObject& json) {
+    std::vector<JsonObject> candidates;
+    std::set<std::string> wrong;
+    for (const Finding& finding : findings) {
+      candidates.push_back(finding_json(finding, *placement_.target));
+      if (finding.verdict != Verdict::kWrong || !wrong.insert(finding.name()).second) continue;
+      report_.failures.push_back(formatted("{}: {} is wrong {}", label, finding.name(), finding.fault));
+    }
+    json.set("candidates", candidates);
+    report_.text += indented(findings_table(findings, *placement_.target, timed()));
+  }
+
+  const TuneOptions& options_;
+  const Placement& placement_;
+  std::shared_ptr<Engine> engine_;
+  std::vector<JsonObject> results_;
+  Report report_;
+};
+
+}  // namespace
+
+Report tune_command(const CommonOptions& common, const TuneOptions& options) {
+  if (options.show || options.drop) return stored_tunings_command(common, options);
+  const std::vector<NamedSpec> specs = load_specs(options.specs);
+  for (const std::string& shape : options.shapes) harness::parse_workload(shape);
+  const Placement placement = choose_placement(common);
+  std::vector<std::vector<Knob>> knobs;
+  knobs.reserve(specs.size());
+  for (const NamedSpec& named : specs) knobs.push_back(chosen_knobs(named, *placement.target, options.only));
+  Tuner tuner(common, options, placement);
+  for (std::size_t index = 0; index < specs.size(); ++index) tuner.add(specs[index], knobs[index]);
+  return tuner.report();
+}
+
+}  // namespace kernelgen::cli
