@@ -33,6 +33,14 @@ void bind_maps(AttentionArgument& argument, const CallView& call, bool paged, in
   argument.params().has_maps = 1;
 }
 
+// Dealing jobs out in advance balances them only if their work falls steadily from the first to the last.
+bool needs_schedule(const AttentionSpec& spec, const BatchSizes& batch, bool has_one_round) {
+  if (batch.sequences > 1) return true;
+  const bool has_sections = spec.num_kv_heads > 1 && batch.likely_longest_keys * spec.num_kv_heads >
+                                                         kg::attention::keys_in_l2(spec.head_dim, spec.v_head_dim);
+  return !has_one_round && (has_sections || spec.mask);
+}
+
 }  // namespace
 
 GeneratedKernel hopper_prefill_kernel(KernelStub stub, const Layout& layout) {
@@ -62,13 +70,13 @@ GeneratedKernel hopper_schedule_kernel(const AttentionSpec& spec, const Layout& 
 void add_hopper_prefill(LaunchBlock& block, AttentionArgument argument, const AttentionSpec& spec,
                         const Machine& machine, const Layout& layout, const CallView& call, const BatchSizes& batch) {
   argument.pack_whole();
-  if (batch.sequences > 1) {
+  const std::int64_t jobs = batch.prefill_blocks(spec, layout.tiling.rows());
+  if (needs_schedule(spec, batch, jobs <= machine.sm_count)) {
     argument.bind_workspace(argument.params().schedule, 0);
     block.workspace_bytes = schedule_bytes(batch.sequences);
     block.launches.push_back(argument.launch_of(AttentionKernel::kSchedule, 1));
   }
   if (layout.box_keys != 0) bind_maps(argument, call, spec.page_size.has_value(), layout.box_keys);
-  const std::int64_t jobs = batch.prefill_blocks(spec, layout.tiling.rows());
   block.launches.push_back(
       argument.launch_of(AttentionKernel::kPrefill, std::min<std::int64_t>(jobs, machine.sm_count)));
 }

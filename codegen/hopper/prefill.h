@@ -11,7 +11,7 @@ namespace kernelgen {
 GeneratedKernel hopper_prefill_kernel(KernelStub stub, const kg::hopper::Layout& layout);
 GeneratedKernel hopper_schedule_kernel(const AttentionSpec& spec, const kg::hopper::Layout& layout);
 
-// Adds the launch of the prefill kernel, and before it that of the schedule if there are several sequences.
+// Adds the launch of the prefill kernel, and before it that of the schedule if the call needs one.
 void add_hopper_prefill(LaunchBlock& block, AttentionArgument argument, const AttentionSpec& spec,
                         const Machine& machine, const kg::hopper::Layout& layout, const CallView& call,
                         const BatchSizes& batch);

@@ -30,6 +30,9 @@ constexpr int part_slot(int first_block, int part) {
 // The fewest steps that are worth a block of their own in the split kernels.
 inline constexpr int kMinBlockSteps = 2;
 
+// Prefill takes KV heads in sections that have no more keys than this between them.
+constexpr int keys_in_l2(int head_dim, int value_dim) { return (16 << 20) / (2 * (head_dim + value_dim)); }
+
 inline constexpr int kCombineThreads = 128;
 
 // For batch invariance, runs of key tiles are dealt to strands in turn. These sizes decide the bits of a result.

@@ -9,7 +9,7 @@ namespace kg::attention {
 // fill the gaps at the end. KV heads take turns in sections whose keys and values stay in L2 together.
 template <class Config>
 QueryTile<Config> heavy_tiles_first(const Sequence<Config>& sequence, u32 number) {
-  constexpr u32 kKeysInL2 = (16 << 20) / (2 * (Config::kHeadDim + Config::kValueDim));
+  constexpr u32 kKeysInL2 = keys_in_l2(Config::kHeadDim, Config::kValueDim);
   const u32 tiles = QueryTile<Config>::count_in(sequence);
   const u32 section_heads = clamped<u32>(kKeysInL2 / larger(sequence.kv_len, 1), 1, Config::kKvHeads);
   const u32 first_head = number / (tiles * section_heads) * section_heads;

@@ -8,8 +8,8 @@
 
 namespace kg::hopper {
 
-// Jobs are numbered from heavy to light. Those of one sequence are dealt to the blocks back and forth, which evens them
-// out. With several sequences, a block claims the next job as it nears the end of its last.
+// Jobs are numbered from heavy to light. With a schedule, a block claims the next job as it nears the end of its last.
+// Without one, they are dealt to the blocks back and forth.
 template <class Config>
 class Jobs {
   using Entry = ScheduleEntry<Config>;

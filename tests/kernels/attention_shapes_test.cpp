@@ -123,10 +123,15 @@ TEST(AttentionRoutes, FollowTheShape) {
   EXPECT_THAT(rig.check(kDecodeBatch).kernels, ElementsAre("attention_decode", "attention_combine"));
   EXPECT_THAT(rig.check(kExtendBatch).kernels, ElementsAre("attention_extend", "attention_combine"));
   EXPECT_THAT(rig.check(kPrefillBatch).kernels, ElementsAre("attention_prefill"));
-  EXPECT_THAT(rig.check(kMixedBatch).kernels, ElementsAre("attention_prefill", testing::_, "attention_combine"));
+  const auto after_any_schedule = [&](std::vector<std::string> kernels) {
+    if (rig.target().has_wgmma()) kernels.insert(kernels.begin(), "attention_schedule");
+    return kernels;
+  };
+  EXPECT_EQ(rig.check(kMixedBatch).kernels,
+            after_any_schedule({"attention_prefill", "attention_extend", "attention_combine"}));
   EXPECT_THAT(rig.check("batch=3,q=4,kv=200", {4, 200}).kernels, ElementsAre("attention_decode", "attention_combine"));
   EXPECT_THAT(rig.check("q=40,kv=2k", {40, 2048}).kernels, ElementsAre("attention_extend", "attention_combine"));
-  EXPECT_THAT(Rig(packed_attention()).check("q=100+q=1+q=37").kernels, ElementsAre("attention_prefill"));
+  EXPECT_EQ(Rig(packed_attention()).check("q=100+q=1+q=37").kernels, after_any_schedule({"attention_prefill"}));
 }
 
 class AttentionBatch : public testing::TestWithParam<Variant> {

@@ -1,5 +1,6 @@
 // What only the sm_90a kernels have: two ways to load a tile, a schedule, and blocks that take many jobs.
 
+#include "codegen/kernel_set.h"
 #include "tests/kernels/attention_specs.h"
 #include "tests/kernels/placements.h"
 #include "tests/support/helpers.h"
@@ -12,6 +13,7 @@ using harness::HostTensor;
 using harness::StagedCall;
 using harness::TensorSet;
 using testing::Contains;
+using testing::Not;
 
 // These hints keep every long query in the prefill kernel.
 constexpr harness::LengthHints kLongQueries{1 << 20, 1};
@@ -58,7 +60,7 @@ TEST(HopperJobs, OneBlockOrManyGiveTheSameBits) {
       for (const int sm_count : {1, 3}) {
         const Outcome few = Rig(spec, {.sm_count = sm_count}).check(inputs, kLongQueries);
         // Short sequences go to the split kernel, whose bits depend on the SMs.
-        if (few.kernels.size() > 1) continue;
+        if (few.kernels.back() != "attention_prefill") continue;
         EXPECT_TRUE(few.tensors.at("out").bytes() == spread.tensors.at("out").bytes()) << spec << sm_count;
       }
     }
@@ -87,6 +89,25 @@ TEST(HopperJobs, TheScheduleListsTheSequencesWithMostKeysFirst) {
   std::vector<double> sequences;
   for (int entry = 1; entry <= 4; ++entry) sequences.push_back(words.get(entry * kEntryWords));
   EXPECT_THAT(sequences, testing::ElementsAre(4, 1, 3, 0));
+}
+
+TEST(HopperJobs, OneSequenceIsScheduledOnlyIfItsWorkDoesNotFallSteadily) {
+  const Rig plain(packed_attention(), {.sm_count = 2});
+  if (testing_on_gpu() || !plain.target().has_wgmma()) GTEST_SKIP() << "it needs a Hopper with two SMs";
+  EXPECT_THAT(plain.check("q=100").kernels, Not(Contains("attention_schedule")));
+  // The keys of the two KV heads do not fit L2 together.
+  EXPECT_THAT(plain.check("q=49,kv=33000").kernels, Contains("attention_schedule"));
+  EXPECT_THAT(Rig(document_attention(), {.sm_count = 2}).check("q=200").kernels, Contains("attention_schedule"));
+}
+
+// A warpgroup would wait for ever for registers that the block was not given.
+TEST(HopperRegisters, ABlockStartsWithAllThatItsWarpgroupsTrade) {
+  for (const std::string& spec : {paged_attention(64), paged_attention(128), fp8_attention(), gpt_oss_attention()}) {
+    const Rig rig(spec);
+    if (!rig.target().has_wgmma()) GTEST_SKIP() << "other targets trade no registers";
+    const int threads = kernel_set(rig.spec(), rig.target()).front().threads;
+    EXPECT_EQ(rig.op().compile(rig.target()).front().kernel->resources.registers, 65536 / threads / 8 * 8) << spec;
+  }
 }
 
 // Over 32 key tiles take several orders, some of which the mask may leave empty.
