@@ -112,8 +112,11 @@ TEST(AttentionBits, DoNotDependOnWhatTheWorkspaceHeld) {
 
 TEST(AttentionGarbage, InLengthsAndPagesNeverStrays) {
   const Rig paged(paged_attention());
-  run_with_garbage(paged, "seq_lens", kNoRaces);
-  run_with_garbage(paged, "block_table", kNoRaces);
+  const Rig portable(paged_attention(), {.target = "sm_80"});
+  for (const char* name : {"seq_lens", "block_table"}) {
+    run_with_garbage(paged, name, kNoRaces);
+    run_with_garbage(portable, name, kNoRaces);
+  }
   run_with_garbage(Rig(packed_attention()), "cu_seqlens_k", kNoRaces);
 }
 

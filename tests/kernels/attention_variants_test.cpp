@@ -26,8 +26,9 @@ std::string bidirectional_tree_attention() {
 }
 
 // Uses every variable, and indexes `bias` with negative numbers too.
-std::string attention_with_everything() {
-  return attention_spec(R"json("dtype": "fp16", "num_heads": 6, "num_kv_heads": 2, "head_dim": 72, "v_head_dim": 40,
+std::string attention_with_everything(int v_head_dim) {
+  return attention_spec(formatted(R"("v_head_dim": {},)", v_head_dim) + R"json(
+      "dtype": "fp16", "num_heads": 6, "num_kv_heads": 2, "head_dim": 72,
       "page_size": 5, "page_table": "csr", "kv_dtype": "fp8_e4m3", "causal": false, "sliding_window": 200,
       "softcap": 4, "alibi": true, "sinks": true, "inputs": {"bias": "fp32", "prefix": "int32"},
       "mask": "kv_pos <= q_pos - head || kv_pos < prefix[seq] || kv_pos == kv_len - q_len / 2",
@@ -83,7 +84,8 @@ INSTANTIATE_TEST_SUITE_P(Specs, AttentionHooks,
                                          Subject{"Holes", attention_with_holes()},
                                          Subject{"Tree", csr_tree_attention()},
                                          Subject{"BidirectionalTree", bidirectional_tree_attention(), "sm_120"},
-                                         Subject{"Everything", attention_with_everything(), "sm_80"}),
+                                         Subject{"Everything", attention_with_everything(40), "sm_80"},
+ Subject{"EverythingOnHopper", attention_with_everything(88)}),
                          [](const auto& subject) { return subject.param.name; });
 
 TEST(AttentionSinks, AloneGiveZerosAndTheirOwnLogit) {
@@ -134,7 +136,7 @@ TEST(AttentionTree, FollowsEachOf64Bits) {
 
 TEST(AttentionInputs, ReadAsZeroPastTheirEnd) {
   for (const auto& [spec, target] :
-       {std::pair{document_attention(), "sm_90a"}, {attention_with_everything(), "sm_80"}}) {
+       {std::pair{document_attention(), "sm_90a"}, {attention_with_everything(40), "sm_80"}}) {
     const Rig rig(spec, {.target = target});
     for (const int size : {0, 1, 101}) {
       SCOPED_TRACE(formatted("{} elements", size));

@@ -1,5 +1,5 @@
-// Triton's PTX pins wgmma's fragments and descriptors, TMA's swizzles and stmatrix, and shows that the checks let a
-// sound pipeline pass.
+// Triton's and CuTe's PTX pins wgmma's fragments and descriptors, TMA's swizzles and stmatrix, and shows that the
+// checks let a sound pipeline pass.
 
 #include <cmath>
 #include <deque>
@@ -94,7 +94,8 @@ CUresult launch(const std::string& ptx, const char* name, const std::vector<cons
   must(driver().function_set_attribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes));
   driver().declare_buffers(buffers);
   take_counters();
-  return driver().launch_kernel(function, blocks, 1, 1, 128, 1, 1, shared_bytes, nullptr, arguments.data(), nullptr);
+  const U32 threads = ptx.find("setmaxnreg") == std::string::npos ? 128 : 256;
+  return driver().launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, nullptr, arguments.data(), nullptr);
 }
 
 constexpr U32 kRows = 64;
@@ -140,7 +141,8 @@ TEST_P(SimHopperTriton, ProductIsExact) {
   const Product& product = GetParam();
   const std::string ptx = fixture(product.name);
   EXPECT_THAT(ptx, HasSubstr(formatted("wgmma.mma_async.sync.aligned.m64n{}k", product.columns)));
-  EXPECT_THAT(ptx, HasSubstr(product.has("tma") ? "cp.async.bulk.tensor" : "cp.async.cg"));
+  const char* const by_threads = product.has("cute") ? "setmaxnreg" : "cp.async.cg";
+  EXPECT_THAT(ptx, HasSubstr(product.has("tma") ? "cp.async.bulk.tensor" : by_threads));
   EXPECT_EQ(ptx.find("}, {") != std::string::npos, product.has("registers"));
   const Operands operands(product, 1);
   must(operands.multiply(ptx));
@@ -170,7 +172,8 @@ INSTANTIATE_TEST_SUITE_P(Fixtures, SimHopperTriton,
                                          Product{"copy_e4m3_registers_k128", "e4m3", 32},
                                          Product{"copy_tf32_k64_k64", "f32", 16}, Product{"tma_k128_k128", "bf16", 128},
                                          Product{"tma_registers_n128", "f16", 128}, Product{"tma_k32_n64", "bf16", 32},
-                                         Product{"tma_m128_n0", "f16", 8}, Product{"tma_e4m3_k64_k64", "e4m3", 16}),
+                                         Product{"tma_m128_n0", "f16", 8}, Product{"tma_e4m3_k64_k64", "e4m3", 16},
+ Product{"cute_k128_width80", "f16", 80}, Product{"cute_k128_width96", "f16", 96}),
                          [](const auto& each) { return each.param.name; });
 
 std::vector<double> attend(const Matrix& q, const Matrix& k, const Matrix& v, U32 row) {
