@@ -27,7 +27,7 @@ auto load_queries_async(const Params& params, const QueryTile<Config>& tile) {
   for (int pass = 0; pass < Copier::kPasses; ++pass) {
     const int row = Copier::row(pass);
     const u64 source = tile.address_in(params.q, row) + Copier::byte_in_row();
-    Copier::template load_async<Config::kHeadDim>(queries, pass, source, tile.has_row(row));
+    Copier::template load_async<Config::kHeadDim, queries.kColumns>(Copier::cursor_in(queries), pass, source, tile.has_row(row));
   }
   return queries;
 }
@@ -60,10 +60,7 @@ void absorb_tiles(const Params& params, const QueryTile<Config>& tile, Span keys
     Accumulator<kTiling.warp_rows, kTiling.warp_keys> scores;
 
     const auto key_tile = pipeline.wait_for_keys(tiles);
-    if (visible.ever) {
-      scores = {};
-      accumulate_transposed<Element>(scores, queries, Place::first_row(), key_tile, Place::first_key());
-    }
+    if (visible.ever) multiply_transposed<Element>(scores, queries, Place::first_row(), key_tile, Place::first_key());
     const auto value_tile = pipeline.wait_for_values(tiles);
     if (!visible.ever) continue;
     variant.apply(scores, own_keys.begin);

@@ -67,9 +67,10 @@ class Fp8Pipeline {
   template <class Tile>
   static void widen_oldest(Tile tile, u32 codes) {
     await_copies<2 * kStages - 1>();
+    const auto cursor = Copier::cursor_in(tile);
 #pragma unroll
     for (int pass = 0; pass < Copier::kPasses; ++pass) {
-      Copier::template for_each_panel<Tile::kColumns>(tile, pass, [&](u32 shared, int panel) {
+      Copier::template for_each_panel<Tile::kColumns>(cursor, pass, [&](u32 shared, int panel) {
         store_shared(shared, decode_fp8<typename Config::Element>(load_shared_codes(piece(codes, pass, panel))));
       });
     }
@@ -79,7 +80,7 @@ class Fp8Pipeline {
   void fetch(u32 codes, const PagedTensor& tensor, int first_key) const {
     if (first_key < end_key_) {
       source_.for_each_row(tensor, first_key, pages_, [&](int pass, u64 source, bool valid) {
-        Copier::template for_each_panel<Tile::kColumns>(Tile{}, pass, [&](u32, int panel) {
+        Copier::template for_each_panel<Tile::kColumns>(typename Tile::Cursor{}, pass, [&](u32, int panel) {
           copy_bytes_async<sizeof(EightCodes)>(piece(codes, pass, panel), source + panel * kPanelColumns,
                                                valid && Copier::is_within(kWidth, panel));
         });

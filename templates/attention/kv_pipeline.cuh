@@ -70,8 +70,9 @@ class KvPipeline {
   template <int kWidth, class Tile>
   void fetch(Tile tile, const PagedTensor& tensor, int first_key) {
     if (first_key < end_key_) {
+      const auto cursor = Source::Copier::cursor_in(tile);
       source_.for_each_row(tensor, first_key, newest_pages_, [&](int pass, u64 source, bool valid) {
-        Source::Copier::template load_async<kWidth>(tile, pass, source, valid);
+        Source::Copier::template load_async<kWidth, Tile::kColumns>(cursor, pass, source, valid);
       });
     }
     commit_copies();

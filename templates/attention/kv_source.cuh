@@ -44,6 +44,7 @@ class KvSource {
   // Calls copy(pass, address of this thread's first eight values, whether the row may be read).
   template <class Copy>
   void for_each_row(const PagedTensor& tensor, int first_key, const Pages& pages, Copy copy) const {
+    const u64 head = tensor.first_page.at(0, kv_head_) + Copier::byte_in_row() / (Config::kTiling.fp8 ? 2 : 1);
 #pragma unroll
     for (int lookup = 0; lookup < kLookups; ++lookup) {
       const int key = first_key + Copier::row(lookup);
@@ -52,8 +53,7 @@ class KvSource {
       const bool slot_repeats = Copier::kPassRows % kPageSize == 0;
       const u32 slot = kPaged ? (slot_repeats ? Copier::row(0) : key) % kPageSize : sequence_.start + key;
       const int keys_left = !kPaged || page < params_.page_count ? wanted_.end - key : 0;
-      u64 address = tensor.first_page.at(slot, kv_head_) + Copier::byte_in_row() / (Config::kTiling.fp8 ? 2 : 1) +
-                    page * tensor.page_stride;
+      u64 address = head + slot * tensor.first_page.token_stride + page * tensor.page_stride;
 #pragma unroll
       for (int pass = 0; pass < kPassesPerPage; ++pass) {
         const int row = pass * Copier::kPassRows;

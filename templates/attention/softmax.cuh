@@ -93,10 +93,7 @@ struct OnlineSoftmax {
       scores.for_each_in_row(slot, [&](float score, int) { peaks[slot] = fmaxf(peaks[slot], score); });
       unusual |= outgrows(peaks[slot], rows[slot].reference) | is_huge(rows[slot].reference);
     }
-    if (any_lane(unusual)) {
-#pragma unroll
-      for (int slot = 0; slot < kRowSlots; ++slot) rebase(slot, max_across<kQuadSize>(peaks[slot]), scores, output);
-    }
+    if (any_lane(unusual)) rebase(peaks, scores, output);
 #pragma unroll
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const float offset = is_huge(rows[slot].reference) ? 0 : -rows[slot].reference * kScoreToLog2;
@@ -124,11 +121,17 @@ struct OnlineSoftmax {
   static bool is_huge(float reference) { return fabsf(reference) > 1024 / kScoreToLog2; }
 
   template <class Scores, class Output>
-  void rebase(int slot, float peak, Scores& scores, Output& output) {
-    RowStatistics<Config>& row = rows[slot];
-    output.scale_row(slot, row.move_reference(outgrows(peak, row.reference) ? peak : row.reference));
-    const float subtracted = is_huge(row.reference) ? row.reference : 0;
-    scores.for_each_in_row(slot, [&](float& score, int) { score -= subtracted; });
+  void rebase(const float (&own_peaks)[kRowSlots], Scores& scores, Output& output) {
+    bool has_huge = false;
+#pragma unroll
+    for (int slot = 0; slot < kRowSlots; ++slot) {
+      RowStatistics<Config>& row = rows[slot];
+      const float peak = max_across<kQuadSize>(own_peaks[slot]);
+      output.scale_row(slot, row.move_reference(outgrows(peak, row.reference) ? peak : row.reference));
+      has_huge |= is_huge(row.reference);
+    }
+    if (!any_lane(has_huge)) return;
+    scores.for_each([&](float& score, int slot, int) { score -= is_huge(rows[slot].reference) ? rows[slot].reference : 0; });
   }
 };
 

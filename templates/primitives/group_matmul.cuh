@@ -15,22 +15,19 @@ class Descriptor {
  public:
   // `first_row` is a multiple of 8.
   explicit Descriptor(Tile tile, int first_row = 0, int first_panel = 0)
-      : low_((tile.address + first_row * kPanelBytes + first_panel * kPanelStride) / kChunkBytes +
-             (kPanelStride / kChunkBytes << 16)) {}
+      : bits_(kLayoutBits + (tile.address + first_row * kPanelBytes + first_panel * kPanelStride) / kChunkBytes) {}
 
   // A step of depth is 32 bytes of each row, or 16 rows.
   u64 along_rows(int step) const { return at(step / 4 * kPanelStride + step % 4 * 32); }
   u64 down_columns(int step, int panel) const { return at(panel * kPanelStride + step * 16 * kPanelBytes); }
 
  private:
-  u64 at(u32 offset) const {
-    constexpr u32 kHigh = 1U << 30 | kSwizzleBytes / kChunkBytes;
-    u64 bits;
-    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(low_ + offset / kChunkBytes), "n"(kHigh));
-    return bits;
-  }
+  // The swizzle, the stride between groups of eight rows, and that between panels.
+  static constexpr u64 kLayoutBits = u64{1} << 62 | u64{kSwizzleBytes / kChunkBytes} << 32 | kPanelStride / kChunkBytes << 16;
 
-  u32 low_;
+  u64 at(u32 offset) const { return bits_ + offset / kChunkBytes; }
+
+  u64 bits_;
 };
 
 // Starts product = left[left_row...] x right^T over the first kDepth columns, as one group for await_products.

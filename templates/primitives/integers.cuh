@@ -35,6 +35,16 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+template <int kValue>
+struct Constant {};
+
+// A loop whose body gets its index as a Constant.
+template <int kCount, class Body>
+void unrolled(Body body) {
+  if constexpr (kCount > 1) unrolled<kCount - 1>(body);
+  body(Constant<kCount - 1>{});
+}
+
 // The integers from `begin` up to, but not including, `end`.
 struct Span {
   int begin;

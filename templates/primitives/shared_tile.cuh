@@ -10,6 +10,12 @@ namespace kg {
 inline constexpr int kChunkColumns = 8;
 inline constexpr int kPanelChunks = kPanelBytes / kChunkBytes;
 
+// An instruction takes the constant part of such an address as an immediate.
+template <int kOffset>
+struct OffsetAddress {
+  u32 base;
+};
+
 // Within a panel, chunk c of row r lies at position c ^ (r % 8). `address` must be a multiple of 128.
 template <int kRowCount, int kColumnCount>
 struct SharedTile {
@@ -24,6 +30,11 @@ struct SharedTile {
 
     // The low three bits of each step must not overlap those of the cursor's own row and chunk.
     u32 step(int rows, int chunks) const { return (address ^ swizzle(rows, chunks)) + unswizzled(rows, chunks); }
+
+    template <int kRowStep, int kChunkStep>
+    auto step() const {
+      return OffsetAddress<unswizzled(kRowStep, kChunkStep)>{address ^ swizzle(kRowStep, kChunkStep)};
+    }
   };
 
   u32 address;
@@ -47,30 +58,38 @@ struct RowCopier {
   // Where this thread's first chunk of a row lies. The functions below take addresses with this added.
   static u32 byte_in_row() { return own_chunk() * kChunkBytes; }
 
+  template <class Tile>
+  static auto cursor_in(Tile tile) {
+    static_assert(Tile::kRows == kTileRows);
+    const u32 thread = thread_index();
+    return tile.cursor(thread / kPanelChunks, thread % kPanelChunks);
+  }
+
   // Copies a row of kWidth values. The tile's further columns, and all of an invalid row, become zeros.
-  template <int kWidth, class Tile>
-  static void load_async(Tile tile, int pass, u64 source, bool valid) {
-    for_each_panel<Tile::kColumns>(tile, pass, [&](u32 shared, int panel) {
-      copy_chunk_async(shared, source + panel * kPanelBytes,
-                       valid && (kWidth == Tile::kColumns || is_within(kWidth, panel)));
+  template <int kWidth, int kColumns, class Cursor>
+  static void load_async(Cursor cursor, int pass, u64 source, bool valid) {
+    for_each_panel<kColumns>(cursor, pass, [&](u32 shared, int panel) {
+      copy_chunk_async(shared, source + panel * kPanelBytes, valid && (kWidth == kColumns || is_within(kWidth, panel)));
     });
   }
 
   template <int kWidth, class Tile>
   static void store(Tile tile, int pass, u64 destination) {
-    for_each_panel<kWidth>(tile, pass, [&](u32 shared, int panel) {
+    for_each_panel<kWidth>(cursor_in(tile), pass, [&](u32 shared, int panel) {
       store_global<Float4>(destination + panel * kPanelBytes, load_shared_chunk(shared));
     });
   }
 
   // Whether this thread's chunk of a panel lies within a row of `width` values.
-  static bool is_within(int width, int panel) { return panel * kPanelColumns + own_chunk() * kChunkColumns < width; }
+  static bool is_within(int width, int panel) {
+    const int first = panel * kPanelColumns;
+    return first + kPanelColumns <= width || first + own_chunk() * kChunkColumns < width;
+  }
 
   // Calls move(address in the tile, panel) for this thread's chunks of a row.
-  template <int kWidth, class Tile, class Move>
-  static void for_each_panel(Tile tile, int pass, Move move) {
-    static_assert(Tile::kRows == kTileRows && kWidth % kChunkColumns == 0);
-    const auto cursor = tile.cursor(row(0), own_chunk());
+  template <int kWidth, class Cursor, class Move>
+  static void for_each_panel(Cursor cursor, int pass, Move move) {
+    static_assert(kWidth % kChunkColumns == 0);
 #pragma unroll
     for (int panel = 0; panel < ceil_div(kWidth, kPanelColumns); ++panel) {
       if (is_within(kWidth, panel)) move(cursor.step(pass * kPassRows, panel * kPanelChunks), panel);
