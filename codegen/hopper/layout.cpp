@@ -35,7 +35,7 @@ bool has_hopper_kernel(const AttentionSpec& spec, const Target& target) {
 // fp8 must be widened on its way, which TMA cannot do.
 int box_keys_of(const AttentionSpec& spec, int keys) {
   const int within_a_page = std::gcd(spec.page_size.value_or(keys), keys);
-  return spec.is_fp8() || within_a_page < kLeastBoxKeys ? 0 : within_a_page;
+  return spec.is_fp8() || within_a_page % kLeastBoxKeys != 0 ? 0 : within_a_page;
 }
 
 Layout layout_of(const AttentionSpec& spec, const Target& target, Shape shape) {
@@ -48,6 +48,10 @@ Layout layout_of(const AttentionSpec& spec, const Target& target, Shape shape) {
   // The scheduler judges the mask.
   layout.producer_registers = spec.mask ? 72 : shape.groups == 3 ? 32 : 40;
   if (layout.shared_bytes() > target.max_shared_bytes) layout.query_stages = 1;
+  // Narrow tiles are used up before the next job's can arrive, unless the loaders run further ahead.
+  Layout deeper = layout;
+  deeper.tiling.stages = 4;
+  if (shape.keys == 64 && deeper.shared_bytes() <= target.max_shared_bytes) return deeper;
   return layout;
 }
 
@@ -80,6 +84,8 @@ bool suits(const Layout& layout, const AttentionSpec& spec, bool few_keys) {
   const int keys = layout.tiling.keys();
   // Other tiles would overhang a short window, or the blocks of most masks, by much.
   if (few_keys && keys > 64) return false;
+  // A score expression needs the registers, and costs more than wider tiles would save.
+  if (spec.score && (keys > 64 || layout.consumer_groups() != 2)) return false;
   if (spec.mask && (128 % keys != 0 || layout.consumer_groups() != 2)) return false;
   // A team loads fastest with one pass for each warp.
   return layout.team_warps == 1 || keys <= layout.team_warps * kg::kWarpSize;

@@ -71,6 +71,7 @@ void add_hopper_prefill(LaunchBlock& block, AttentionArgument argument, const At
                         const Machine& machine, const Layout& layout, const CallView& call, const BatchSizes& batch) {
   argument.pack_whole();
   const std::int64_t jobs = batch.prefill_blocks(spec, layout.tiling.rows());
+  argument.params().most_jobs = static_cast<int>(jobs);
   if (needs_schedule(spec, batch, jobs <= machine.sm_count)) {
     argument.bind_workspace(argument.params().schedule, 0);
     block.workspace_bytes = schedule_bytes(batch.sequences);

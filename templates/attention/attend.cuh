@@ -27,7 +27,8 @@ auto load_queries_async(const Params& params, const QueryTile<Config>& tile) {
   for (int pass = 0; pass < Copier::kPasses; ++pass) {
     const int row = Copier::row(pass);
     const u64 source = tile.address_in(params.q, row) + Copier::byte_in_row();
-    Copier::template load_async<Config::kHeadDim, queries.kColumns>(Copier::cursor_in(queries), pass, source, tile.has_row(row));
+    Copier::template load_async<Config::kHeadDim, queries.kColumns>(Copier::cursor_in(queries), pass, source,
+                                                                    tile.has_row(row));
   }
   return queries;
 }

@@ -131,7 +131,8 @@ struct OnlineSoftmax {
       has_huge |= is_huge(row.reference);
     }
     if (!any_lane(has_huge)) return;
-    scores.for_each([&](float& score, int slot, int) { score -= is_huge(rows[slot].reference) ? rows[slot].reference : 0; });
+    scores.for_each(
+        [&](float& score, int slot, int) { score -= is_huge(rows[slot].reference) ? rows[slot].reference : 0; });
   }
 };
 

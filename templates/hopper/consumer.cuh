@@ -59,9 +59,9 @@ class Consumer {
       turns_.pass();
       await_products<1>(scores);
       const Rescaling rescaling = weigh(scores, variant, mask, softmax);
-      // These also keep ptxas from hoisting the next wait above the exponentials, which would end the overlap.
-      pin(scores);
-      more = wait_for_more_keys();
+      // No sum is negative. ptxas cannot know that, so it must finish the exponentials before the next wait; left to
+      // itself it waits first, which ends the overlap.
+      more = !any_lane(softmax.rows[0].sum + softmax.rows[1].sum < 0) && wait_for_more_keys();
       await_products<0>(output);
       values_.release();
       rescaling.apply_to(output);

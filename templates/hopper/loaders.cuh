@@ -36,6 +36,7 @@ class CacheLoader {
   static constexpr int kTeamKeys = Config::kLayout.team_warps * kWarpSize;
   static constexpr bool kPaged = Config::kPageSize != 0;
   static constexpr u32 kPageSize = kPaged ? Config::kPageSize : 1;
+  static_assert(kBoxKeys % 8 == 0, "a box starts where the swizzle does");
   using Tile = typename Tiles::Tile;
 
  public:

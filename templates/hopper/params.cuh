@@ -17,8 +17,9 @@ inline constexpr int kScheduleEntryBytes = 32;
 inline constexpr int kScheduleThreads = 128;
 
 struct Params : attention::ParamsWithInputs {
-  u64 schedule;  // may be 0 if there is one sequence
-  u64 has_maps;
+  u64 schedule;   // may be 0 if there is one sequence
+  int most_jobs;  // of valid metadata
+  int has_maps;
   TensorMap key_map;
   TensorMap value_map;
 };

@@ -28,6 +28,7 @@ class Jobs {
   // It has no rows if no job is left.
   QueryTile<Config> next() {
     const int job = claim();
+    if (job >= params_.most_jobs) return {};
     u32 holders = lanes_where(job < own_.jobs.end);
     while (holders == 0 && first_entry_ + kWarpSize < entry_count_) {
       first_entry_ += kWarpSize;

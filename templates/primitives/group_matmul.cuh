@@ -23,7 +23,8 @@ class Descriptor {
 
  private:
   // The swizzle, the stride between groups of eight rows, and that between panels.
-  static constexpr u64 kLayoutBits = u64{1} << 62 | u64{kSwizzleBytes / kChunkBytes} << 32 | kPanelStride / kChunkBytes << 16;
+  static constexpr u64 kLayoutBits =
+      u64{1} << 62 | u64{kSwizzleBytes / kChunkBytes} << 32 | kPanelStride / kChunkBytes << 16;
 
   u64 at(u32 offset) const { return bits_ + offset / kChunkBytes; }
 

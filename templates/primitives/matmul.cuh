@@ -24,7 +24,8 @@ inline void load_matrices(u32 (&to)[4], u32 row) { load_matrices(to, OffsetAddre
 inline void load_matrices_transposed(u32 (&to)[4], u32 row) { load_matrices_transposed(to, OffsetAddress<0>{row}); }
 
 #define KG_MMA(type)                                                                                                   \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "      \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                  \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                                                             \
                "{%8, %9}, {%10, %11, %12, %13};"                                                                       \
                : "=f"(sum[0]), "=f"(sum[1]), "=f"(sum[2]), "=f"(sum[3])                                                \
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right_low), "r"(right_high), "f"(sum[0]), \

@@ -180,7 +180,7 @@ TEST_P(AttentionBatch, OneSequenceIsSplitOverManyBlocks) { check_with_any_hints(
 
 INSTANTIATE_TEST_SUITE_P(Specs, AttentionBatch,
                          testing::Values(Variant{"Paged", paged_attention()}, Variant{"Packed", packed_attention()},
- Variant{"Portable", paged_attention(), "sm_80"},
+                                         Variant{"Portable", paged_attention(), "sm_80"},
                                          Variant{"Bidirectional", bidirectional_attention()}),
                          variant_name);
 

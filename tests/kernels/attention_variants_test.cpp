@@ -85,7 +85,7 @@ INSTANTIATE_TEST_SUITE_P(Specs, AttentionHooks,
                                          Subject{"Tree", csr_tree_attention()},
                                          Subject{"BidirectionalTree", bidirectional_tree_attention(), "sm_120"},
                                          Subject{"Everything", attention_with_everything(40), "sm_80"},
- Subject{"EverythingOnHopper", attention_with_everything(88)}),
+                                         Subject{"EverythingOnHopper", attention_with_everything(88)}),
                          [](const auto& subject) { return subject.param.name; });
 
 TEST(AttentionSinks, AloneGiveZerosAndTheirOwnLogit) {

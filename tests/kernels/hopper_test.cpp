@@ -19,7 +19,7 @@ using testing::Not;
 constexpr harness::LengthHints kLongQueries{1 << 20, 1};
 
 TEST(HopperLoads, WholeAndRaggedTilesAreRightForEachPageSize) {
-  for (const int page_size : {3, 8, 24, 1024}) {
+  for (const int page_size : {12, 24, 1024}) {
     const Rig rig(attention_spec(formatted(
         R"("num_heads": 3, "num_kv_heads": 1, "head_dim": 72, "v_head_dim": 136, "page_size": {})", page_size)));
     EXPECT_THAT(rig.check("q=50,kv=768+q=70,kv=519", kLongQueries).kernels, Contains("attention_prefill"));

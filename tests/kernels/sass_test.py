@@ -17,6 +17,7 @@ PREFILLS = [
     *(ATTENTION | {"head_dim": size} for size in (64, 128, 256)),
     {"op": "attention", "num_heads": 2, "head_dim": 192, "v_head_dim": 128},
 ]
+ODD_SIZES = {"op": "attention", "num_heads": 3, "num_kv_heads": 1, "head_dim": 72, "v_head_dim": 136, "page_size": 12}
 MLA = {"op": "mla", "num_heads": 128, "scale": 0.135234, "page_size": 64}
 INDEXER = {"op": "dsa_index", "num_heads": 64, "topk": 2048, "page_size": 64}
 
@@ -48,7 +49,7 @@ class HopperSass(unittest.TestCase):
                     self.assertIn(instruction, code)
 
     def test_exponentials_run_beside_the_product_with_the_values(self):
-        for spec in PREFILLS:
+        for spec in (*PREFILLS, ATTENTION | {"head_dim": 128, "kv_dtype": "fp8_e4m3"}, ODD_SIZES):
             with self.subTest(spec):
                 code = machine_code(spec, "attention_prefill")
                 (overlapped,) = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)

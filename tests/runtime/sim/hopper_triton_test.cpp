@@ -95,7 +95,8 @@ CUresult launch(const std::string& ptx, const char* name, const std::vector<cons
   driver().declare_buffers(buffers);
   take_counters();
   const U32 threads = ptx.find("setmaxnreg") == std::string::npos ? 128 : 256;
-  return driver().launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, nullptr, arguments.data(), nullptr);
+  return driver().launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, nullptr, arguments.data(),
+                                nullptr);
 }
 
 constexpr U32 kRows = 64;
@@ -173,7 +174,8 @@ INSTANTIATE_TEST_SUITE_P(Fixtures, SimHopperTriton,
                                          Product{"copy_tf32_k64_k64", "f32", 16}, Product{"tma_k128_k128", "bf16", 128},
                                          Product{"tma_registers_n128", "f16", 128}, Product{"tma_k32_n64", "bf16", 32},
                                          Product{"tma_m128_n0", "f16", 8}, Product{"tma_e4m3_k64_k64", "e4m3", 16},
- Product{"cute_k128_width80", "f16", 80}, Product{"cute_k128_width96", "f16", 96}),
+                                         Product{"cute_k128_width80", "f16", 80},
+                                         Product{"cute_k128_width96", "f16", 96}),
                          [](const auto& each) { return each.param.name; });
 
 std::vector<double> attend(const Matrix& q, const Matrix& k, const Matrix& v, U32 row) {
