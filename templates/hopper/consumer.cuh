@@ -35,7 +35,7 @@ class Consumer {
       if (orders_.has_keys()) attend(variant, softmax, output);
       softmax.finish();
       // The outputs leave through the place of the queries, which all four warps' products must be done with.
-      NamedBarrier{1 + kGroups + group_, kGroupThreads}.sync();
+      NamedBarrier<kGroupThreads>{1 + kGroups + group_}.sync();
       hopper::write_final_rows<Config::kValueDim>(params_, orders_.tile(), queries_.tile().address, softmax, output,
                                                   variant.output(1));
     }

@@ -43,7 +43,7 @@ struct Turns {
   }
 
  private:
-  static NamedBarrier barrier_of(int owner) { return {1 + owner, 2 * kGroupThreads}; }
+  static NamedBarrier<2 * kGroupThreads> barrier_of(int owner) { return {1 + owner}; }
 };
 
 }  // namespace kg::hopper

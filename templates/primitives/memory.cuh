@@ -150,7 +150,15 @@ inline void store_shared(u32 address, const Chunk& chunk) { store_shared(address
 inline void store_shared(u32 address, Int2 pair) { store_shared(address, __builtin_bit_cast(Float2, pair)); }
 inline Int2 load_shared_ints(u32 address) { return __builtin_bit_cast(Int2, load_shared_pair(address)); }
 inline u64 load_shared_long(u32 address) { return __builtin_bit_cast(u64, load_shared_pair(address)); }
-inline Chunk load_shared_bits(u32 address) { return __builtin_bit_cast(Chunk, load_shared_chunk(address)); }
+
+inline Chunk load_shared_bits(u32 address) {
+  Chunk bits;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.words[0]), "=r"(bits.words[1]), "=r"(bits.words[2]), "=r"(bits.words[3])
+               : "r"(address)
+               : "memory");
+  return bits;
+}
 
 inline u64 add_in_shared(u32 address, u64 amount) {
   u64 before;

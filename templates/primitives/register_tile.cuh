@@ -98,11 +98,12 @@ LeftOperand<Element, kRows, kColumns> rounded_to(Accumulator<kRows, kColumns>& m
 template <class Element, class Tile, class Matrix>
 void store_rounded(Tile tile, int first_row, int first_column, Matrix& matrix) {
   const auto cursor = tile.cursor(first_row + matrix.row_of(0), first_column / kChunkColumns);
+  const u32 in_chunk = 2 * matrix.column_of(0);
 #pragma unroll
   for (int row_slot = 0; row_slot < matrix.kRowSlots; ++row_slot) {
 #pragma unroll
     for (int pair = 0; pair < matrix.kColumnSlots / 2; ++pair) {
-      store_shared(cursor.step(8 * row_slot, pair) + 2 * matrix.column_of(0),
+      store_shared(cursor.step(8 * row_slot, pair) + in_chunk,
                    Element::pack(matrix.at(row_slot, 2 * pair), matrix.at(row_slot, 2 * pair + 1)));
     }
   }

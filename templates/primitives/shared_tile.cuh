@@ -76,7 +76,7 @@ struct RowCopier {
   template <int kWidth, class Tile>
   static void store(Tile tile, int pass, u64 destination) {
     for_each_panel<kWidth>(cursor_in(tile), pass, [&](u32 shared, int panel) {
-      store_global<Float4>(destination + panel * kPanelBytes, load_shared_chunk(shared));
+      store_global(destination + panel * kPanelBytes, load_shared_bits(shared));
     });
   }
 

@@ -37,7 +37,7 @@ void load_rows_async(Tile tile, int first_row, int count, u64 own_row) {
 template <int kWidth, class Tile>
 void store_rows(Tile tile, int first_row, int count, u64 own_row) {
   for_each_chunk_of_rows(tile, first_row, count, own_row, [](u32 shared, u64 row, int column) {
-    const Float4 values = load_shared_chunk(shared);
+    const Chunk values = load_shared_bits(shared);
     if (row != 0 && (kWidth == Tile::kColumns || column < kWidth)) store_global(row + 2 * column, values);
   });
 }

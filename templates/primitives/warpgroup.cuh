@@ -26,12 +26,12 @@ void grow_registers() {
 }
 
 // Number 0 is that of __syncthreads.
+template <int kThreads>
 struct NamedBarrier {
   int number;
-  int threads;
 
-  void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
-  void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+  void sync() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory"); }
+  void arrive() const { asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory"); }
 };
 
 // wgmma and TMA see a thread's own writes to shared memory only after this.
