@@ -3,12 +3,13 @@ string(REPLACE "," ";" paths "${TEMPLATES}")
 set(entries "")
 foreach(path IN LISTS paths)
   file(READ "${CMAKE_CURRENT_LIST_DIR}/${path}" text)
-  string(APPEND entries "    {\"${path}\", R\"template(${text})template\"},\n")
+  string(APPEND entries "    {\"${path}\", R\"template(${text})template\"sv},\n")
 endforeach()
 
 file(WRITE "${OUTPUT}" "#include \"templates/embedded.h\"
 
 std::span<const kernelgen::EmbeddedTemplate> kernelgen::embedded_templates() {
+  using namespace std::string_view_literals;
   static constexpr EmbeddedTemplate kTemplates[] = {
 ${entries}  };
   return kTemplates;
