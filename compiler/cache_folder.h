@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <string_view>
 
 namespace kernelgen {
@@ -19,6 +20,8 @@ struct CacheFolder {
   std::filesystem::path kernels() const { return path / "kernels"; }
   std::filesystem::path tables() const { return path / "tables"; }
   std::filesystem::path tunings() const { return path / "tunings"; }
+  // Always empty: each kernel has a byte of it to lock.
+  std::filesystem::path lock_file() const { return path / "compile.lock"; }
 
   // A folder a key, with a file a compiler build: a lookup finds every build without asking NVRTC for its own.
   std::filesystem::path builds_of(std::string_view key) const { return kernels() / key; }
@@ -32,6 +35,15 @@ struct CacheFolder {
     return (tunings_of(group) / key) += kTuningExtension;
   }
 };
+
+// Whether the cache would give a file or a folder this name. All others are left alone.
+bool is_key_name(std::string_view name);
+bool is_keyed_file_name(std::string_view name, std::string_view extension);
+bool is_kernel_file_name(std::string_view name);
+bool is_temporary_name(std::string_view name);
+
+// Why a default folder is not to be used: another user could have put code there. One that was asked for is trusted.
+std::optional<std::string> why_untrusted(const CacheFolder& folder);
 
 // `requested` unless empty, else $KERNELGEN_CACHE_DIR, else $XDG_CACHE_HOME/kernelgen, else ~/.cache/kernelgen; nullopt
 // if none is set. The path is absolute, and need not exist.

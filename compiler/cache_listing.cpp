@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "compiler/cache_folder.h"
 #include "compiler/cache_format.h"
@@ -12,67 +13,58 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string> stems_in(FileSystem& files, const fs::path& folder, std::string_view extension) {
-  std::vector<std::string> stems;
+std::vector<std::string> keys_in(FileSystem& files, const fs::path& folder, std::string_view extension = "") {
+  std::vector<std::string> keys;
   for (const fs::path name : files.list(folder)) {
-    if (name.extension() == extension) stems.push_back(name.stem());
+    if (is_keyed_file_name(name.native(), extension)) keys.push_back(name.stem());
   }
-  return stems;
+  return keys;
 }
 
-template <class Decode>
-void inspect(FileSystem& files, ListedFile& listed, Decode decode) {
+// A file that has been pruned since its folder was listed is left out.
+template <class Listed, class Decode>
+void inspect(FileSystem& files, Listed listed, std::vector<Listed>& into, Decode decode) {
   try {
     const auto bytes = files.read(listed.path);
-    if (!bytes) fail(ErrorKind::kIo, "it has gone");
+    if (!bytes) return;
+    listed.readable = true;
     listed.file_bytes = bytes->size();
-    decode(*bytes);
+    decode(listed, *bytes);
   } catch (const Error& error) {
     listed.damage = error.what();
   }
+  into.push_back(std::move(listed));
 }
 
-ListedKernel list_kernel(FileSystem& files, const CacheFolder& folder, const std::string& key,
-                         const std::string& build) {
-  ListedKernel listed{{.path = folder.kernel_file(key, build), .key = key}, build};
-  inspect(files, listed, [&](std::string_view bytes) {
-    const CompiledKernel kernel = decode_kernel(bytes, key, build);
-    listed.name = kernel.name;
-    listed.target = kernel.target->name;
-    listed.resources = kernel.resources;
-  });
-  return listed;
+void read_kernel(ListedKernel& listed, std::string_view bytes) {
+  const CompiledKernel kernel = decode_kernel(bytes, listed.key, listed.compiler_build);
+  listed.name = kernel.name;
+  listed.target = kernel.target->name;
+  listed.resources = kernel.resources;
 }
 
-ListedFile list_table(FileSystem& files, const CacheFolder& folder, const std::string& key) {
-  ListedFile listed{.path = folder.table_file(key), .key = key};
-  inspect(files, listed, [&](std::string_view bytes) { decode_table(bytes, key); });
-  return listed;
-}
+void read_table(const ListedFile& listed, std::string_view bytes) { decode_table(bytes, listed.key); }
 
-ListedTuning list_tuning(FileSystem& files, const CacheFolder& folder, const std::string& group,
-                         const std::string& key) {
-  ListedTuning listed{{.path = folder.tuning_file(group, key), .key = key}};
-  inspect(files, listed, [&](std::string_view bytes) { listed.bytes = decode_tuning(bytes, key); });
-  return listed;
-}
+void read_tuning(ListedTuning& listed, std::string_view bytes) { listed.bytes = decode_tuning(bytes, listed.key); }
 
 }  // namespace
 
 CacheListing list_cache(const fs::path& folder, FileSystem& files) {
   const CacheFolder cache{.path = folder};
   CacheListing listing;
-  for (const std::string& key : files.list(cache.kernels())) {
-    for (const std::string& build : stems_in(files, cache.builds_of(key), kKernelExtension)) {
-      listing.kernels.push_back(list_kernel(files, cache, key, build));
+  for (const std::string& key : keys_in(files, cache.kernels())) {
+    for (const fs::path name : files.list(cache.builds_of(key))) {
+      if (!is_kernel_file_name(name.native())) continue;
+      const ListedKernel listed{{.path = cache.builds_of(key) / name, .key = key}, name.stem()};
+      inspect(files, listed, listing.kernels, read_kernel);
     }
   }
-  for (const std::string& key : stems_in(files, cache.tables(), kTableExtension)) {
-    listing.tables.push_back(list_table(files, cache, key));
+  for (const std::string& key : keys_in(files, cache.tables(), kTableExtension)) {
+    inspect(files, ListedFile{.path = cache.table_file(key), .key = key}, listing.tables, read_table);
   }
-  for (const std::string& group : files.list(cache.tunings())) {
-    for (const std::string& key : stems_in(files, cache.tunings_of(group), kTuningExtension)) {
-      listing.tunings.push_back(list_tuning(files, cache, group, key));
+  for (const std::string& group : keys_in(files, cache.tunings())) {
+    for (const std::string& key : keys_in(files, cache.tunings_of(group), kTuningExtension)) {
+      inspect(files, ListedTuning{{.path = cache.tuning_file(group, key), .key = key}}, listing.tunings, read_tuning);
     }
   }
   std::ranges::sort(listing.kernels, {},

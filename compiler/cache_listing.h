@@ -14,7 +14,8 @@ struct ListedFile {
   std::filesystem::path path;
   std::string key;  // that it is filed under, in hexadecimal
   std::uint64_t file_bytes = 0;
-  std::string damage;  // why a lookup would ignore it; empty if it is sound
+  std::string damage;     // why a lookup would ignore it; empty if it is sound
+  bool readable = false;  // if not, the fault may lie with the file system or the reader's rights
 
   bool damaged() const { return !damage.empty(); }
 };

@@ -1,8 +1,11 @@
 #include "compiler/file_system.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 
 #include "support/error.h"
 #include "support/files.h"
@@ -12,46 +15,114 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class LocalFileSystem final : public FileSystem {
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path, int error) {
+  fail(ErrorKind::kIo, "cannot {} {}: {}", action, path.string(), std::generic_category().message(error));
+}
+
+bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
+
+// A lock of the open file description. Unlike a classic POSIX lock it excludes threads too, and closing another
+// descriptor of the file does not drop it.
+class ByteLock final : public FileLock {
  public:
-  std::vector<std::string> list(const fs::path& folder) override {
-    std::vector<std::string> names;
-    std::error_code error;
-    for (fs::directory_iterator entry(folder, error); entry != fs::directory_iterator(); entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
-    if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
-      fail(ErrorKind::kIo, "cannot list {}: {}", folder.string(), error.message());
-    }
-    return names;
+  ByteLock(const fs::path& file, std::int32_t byte)
+      : descriptor_(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0666)), byte_(byte) {
+    if (descriptor_ < 0) fail_to("open", file, errno);
+  }
+  ByteLock(const ByteLock&) = delete;
+  ByteLock& operator=(const ByteLock&) = delete;
+  // Closing alone would leave it locked while a forked child has the descriptor.
+  ~ByteLock() override {
+    set(F_UNLCK);
+    ::close(descriptor_);
   }
 
-  std::optional<std::string> read(const fs::path& file) override {
-    std::error_code left_to_read;
-    if (fs::status(file, left_to_read).type() == fs::file_type::not_found) return std::nullopt;
-    return read_file(file);
+  // Returns errno, or 0.
+  int set(short type) const {
+    struct flock range{};
+    range.l_type = type;
+    range.l_whence = SEEK_SET;
+    range.l_start = byte_;
+    range.l_len = 1;
+    return ::fcntl(descriptor_, F_OFD_SETLK, &range) == 0 ? 0 : errno;
   }
 
-  void make_folder(const fs::path& folder, fs::perms permissions) override {
-    std::error_code left_to_mkdir;
-    if (folder.empty() || fs::is_directory(folder, left_to_mkdir)) return;
-    if (folder.has_relative_path()) make_folder(folder.parent_path(), permissions);
-    if (::mkdir(folder.c_str(), static_cast<mode_t>(permissions)) == 0) return;
-    const std::error_code error(errno, std::generic_category());
-    // Another process may have made it meanwhile.
-    if (!fs::is_directory(folder, left_to_mkdir)) {
-      fail(ErrorKind::kIo, "cannot make the folder {}: {}", folder.string(), error.message());
-    }
-  }
-
-  void publish(const fs::path& file, std::string_view bytes) override { write_file_atomically(file, bytes); }
+ private:
+  int descriptor_;
+  std::int32_t byte_;
 };
 
 }  // namespace
 
+std::vector<std::string> FileSystem::list(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error); entry != fs::directory_iterator(); entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  if (error && !means_absent(error.value())) fail_to("list", folder, error.value());
+  return names;
+}
+
+std::optional<std::string> FileSystem::read(const fs::path& file) {
+  std::error_code left_to_read;
+  const fs::file_status found = fs::status(file, left_to_read);
+  if (found.type() == fs::file_type::not_found) return std::nullopt;
+  if (fs::exists(found) && !fs::is_regular_file(found)) fail(ErrorKind::kIo, "{} is not a plain file", file.string());
+  try {
+    return read_file(file);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kBadInput) return std::nullopt;  // pruned just now
+    throw;
+  }
+}
+
+std::optional<FileStatus> FileSystem::status(const fs::path& path) {
+  struct stat found{};
+  if (::lstat(path.c_str(), &found) != 0) {
+    if (means_absent(errno)) return std::nullopt;
+    fail_to("examine", path, errno);
+  }
+  const fs::file_type type = S_ISREG(found.st_mode)   ? fs::file_type::regular
+                             : S_ISDIR(found.st_mode) ? fs::file_type::directory
+                                                      : fs::file_type::unknown;
+  const auto modified = std::chrono::system_clock::from_time_t(found.st_mtim.tv_sec);
+  return FileStatus{type, static_cast<std::uint64_t>(found.st_size),
+                    modified + std::chrono::microseconds(found.st_mtim.tv_nsec / 1000)};
+}
+
+void FileSystem::make_folder(const fs::path& folder, fs::perms permissions) {
+  std::error_code left_to_mkdir;
+  if (folder.empty() || fs::is_directory(folder, left_to_mkdir)) return;
+  if (folder.has_relative_path()) FileSystem::make_folder(folder.parent_path(), permissions);
+  if (::mkdir(folder.c_str(), static_cast<mode_t>(permissions)) == 0) return;
+  const int error = errno;
+  // Another process may have made it meanwhile.
+  if (!fs::is_directory(folder, left_to_mkdir)) fail_to("make the folder", folder, error);
+}
+
+void FileSystem::publish(const fs::path& file, std::string_view bytes) { replace_file(file, bytes); }
+
+void FileSystem::touch(const fs::path& file) {
+  if (::utimensat(AT_FDCWD, file.c_str(), nullptr, AT_SYMLINK_NOFOLLOW) != 0) fail_to("touch", file, errno);
+}
+
+void FileSystem::remove(const fs::path& path) {
+  if (std::remove(path.c_str()) == 0 || means_absent(errno) || errno == ENOTEMPTY || errno == EEXIST) return;
+  fail_to("remove", path, errno);
+}
+
+std::unique_ptr<FileLock> FileSystem::try_lock(const fs::path& file, std::int32_t byte) {
+  auto lock = std::make_unique<ByteLock>(file, byte);
+  const int error = lock->set(F_WRLCK);
+  if (error == EAGAIN || error == EACCES) return nullptr;
+  if (error != 0) fail_to("lock", file, error);
+  return lock;
+}
+
 FileSystem& local_file_system() {
   // Never destroyed, since a kernel may be looked for while the process exits.
-  static auto& files = *new LocalFileSystem;
+  static auto& files = *new FileSystem;
   return files;
 }
 

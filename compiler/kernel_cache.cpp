@@ -67,6 +67,11 @@ KernelCache::Found KernelCache::obtain(const KernelSource& source, const Target&
     slot.kernel = std::make_shared<const CompiledKernel>(std::move(*stored));
     return {slot.kernel, KernelOrigin::kDisk};
   }
+  DiskCache::Turn turn = state_->disk.await_turn(source.name, key, target, driver_version);
+  if (turn.stored_meanwhile) {
+    slot.kernel = std::make_shared<const CompiledKernel>(std::move(*turn.stored_meanwhile));
+    return {slot.kernel, KernelOrigin::kDisk};
+  }
   slot.kernel = std::make_shared<const CompiledKernel>(state_->compile_and_store(source, target, driver_version));
   return {slot.kernel, KernelOrigin::kCompiled};
 }

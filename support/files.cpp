@@ -84,7 +84,7 @@ fs::path temporary_beside(const fs::path& path) {
   return path.parent_path() / formatted(".kernelgen-{:08x}{:08x}.tmp", random(), random());
 }
 
-void replace_file(const fs::path& path, std::string_view bytes) {
+void write_and_rename(const fs::path& path, std::string_view bytes) {
   const fs::path temporary = temporary_beside(path);
   OpenFile file(temporary, O_WRONLY | O_CREAT | O_EXCL);
   try {
@@ -106,14 +106,22 @@ std::string read_file(const fs::path& path) {
   }
 }
 
+void replace_file(const fs::path& path, std::string_view bytes) {
+  try {
+    write_and_rename(path, bytes);
+  } catch (const std::system_error& error) {
+    fail_on("write", path, error.code());
+  }
+}
+
 void write_file_atomically(const fs::path& path, std::string_view bytes) {
   try {
     std::error_code left_to_open;
     const fs::file_status status = fs::status(path, left_to_open);
     if (!fs::exists(status)) {
-      replace_file(path, bytes);
+      write_and_rename(path, bytes);
     } else if (fs::is_regular_file(status)) {
-      replace_file(fs::canonical(path), bytes);
+      write_and_rename(fs::canonical(path), bytes);
     } else {
       OpenFile(path, O_WRONLY).write_and_close(bytes);
     }

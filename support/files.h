@@ -16,4 +16,7 @@ std::string read_file(const std::filesystem::path& path);
 // followed. A pipe or a device cannot be replaced, so it is written in place.
 void write_file_atomically(const std::filesystem::path& path, std::string_view bytes);
 
+// Likewise, but a symbolic link, a pipe or a device is replaced as a file would be.
+void replace_file(const std::filesystem::path& path, std::string_view bytes);
+
 }  // namespace kernelgen

@@ -8,6 +8,7 @@
 #include "compiler/nvrtc.h"
 #include "support/files.h"
 #include "tests/compiler/cache_fixture.h"
+#include "tests/compiler/faulty_file_system.h"
 
 namespace kernelgen {
 namespace {
@@ -95,7 +96,7 @@ TEST_F(CacheTest, ADamagedEntryGivesWayToAnOlderBuild) {
 
 // Written once, by format 1. Never write these files again: a new format gets a folder of its own.
 TEST_F(CacheTest, FilesOfFormatOneStillOpen) {
-  options.folder = KERNELGEN_FIXTURES "/format1";
+  fs::copy(KERNELGEN_FIXTURES "/format1", folder.path, fs::copy_options::recursive);
   DiskCache disk(options);
   EXPECT_EQ(disk.find_table(digest_of({"format 1 table"})), std::string("launch\0blocks", 13));
   const CompiledKernel kernel = disk.find_kernel(digest_of({"format 1 kernel"}), parse_target("sm_80"), 13000).value();
@@ -107,31 +108,6 @@ TEST_F(CacheTest, FilesOfFormatOneStillOpen) {
   EXPECT_EQ(kernel.cubin, "\177ELF stands for a cubin");
   EXPECT_EQ(kernel.ptx(), "// stands for PTX");
 }
-
-// The real file system, with one operation failing.
-class FaultyFileSystem : public FileSystem {
- public:
-  FaultyFileSystem(std::string_view operation, int error) : failing(operation), error_(error) {}
-
-  std::vector<std::string> list(const fs::path& folder) override { return attempt("list").list(folder); }
-  std::optional<std::string> read(const fs::path& file) override { return attempt("read").read(file); }
-  void make_folder(const fs::path& folder, fs::perms permissions) override {
-    attempt("make_folder").make_folder(folder, permissions);
-  }
-  void publish(const fs::path& file, std::string_view bytes) override { attempt("publish").publish(file, bytes); }
-
-  std::string failing;
-  std::vector<std::string> attempted;
-
- private:
-  FileSystem& attempt(const std::string& operation) {
-    attempted.push_back(operation);
-    if (operation == failing) fail(ErrorKind::kIo, "{}", std::strerror(error_));
-    return local_file_system();
-  }
-
-  int error_;
-};
 
 const std::map<std::string, int> kWriteFaults = {{"make_folder", EROFS}, {"publish", ENOSPC}};
 
@@ -199,19 +175,19 @@ TEST_F(CacheTest, StoringResumesOnceTheDiskHasRoom) {
   options.files = &files;
   KernelCache cache(options);
   cache.write_table(table_key, "lost");
-  files.failing.clear();
+  files.error_for = nullptr;
   cache.write_table(table_key, "kept");
   EXPECT_EQ(cache.read_table(table_key), "kept");
 }
 
 TEST_F(CacheTest, AMissReadsNothingBackAndAHitWritesNothing) {
-  FaultyFileSystem files("", 0);
+  FaultyFileSystem files;
   options.files = &files;
   obtain_anew();
-  EXPECT_THAT(files.attempted, ElementsAre("list", "make_folder", "publish"));
+  EXPECT_THAT(files.attempted, ElementsAre("list", "make_folder", "try_lock", "list", "make_folder", "publish"));
   files.attempted.clear();
   obtain_anew();
-  EXPECT_THAT(files.attempted, ElementsAre("list", "read"));
+  EXPECT_THAT(files.attempted, ElementsAre("list", "read", "status"));
 }
 
 }  // namespace

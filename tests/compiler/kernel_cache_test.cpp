@@ -74,7 +74,7 @@ TEST_F(CacheTest, AFailedCompileStoresNothing) {
     EXPECT_THAT(error_message(ErrorKind::kCompile, [&] { cache.obtain(source, target); }), HasSubstr("nonsense"));
   }
   EXPECT_EQ(cache.compile_count(), 0);
-  EXPECT_FALSE(fs::exists(folder.path));
+  EXPECT_FALSE(fs::exists(folder.kernels()));
 }
 
 constexpr int kThreads = 8;
@@ -102,13 +102,15 @@ TEST_F(CacheTest, EightThreadsOnAColdCacheCompileOnce) {
   EXPECT_EQ(std::ranges::count(results, results[0].kernel, &KernelCache::Found::kernel), kThreads);
 }
 
-TEST_F(CacheTest, EightCachesRacingOnOneFolderLeaveOneSoundFile) {
+TEST_F(CacheTest, EightCachesRacingOnOneFolderCompileOnce) {
+  const ScopedVariable wait("KERNELGEN_LOCK_WAIT", "600");
   options.must_store = true;
   const auto results = released_together([&] { return obtain_anew(); });
   const fs::path file = file_of(*results[0].kernel);
   EXPECT_THAT(local_file_system().list(file.parent_path()), ElementsAre(file.filename()));
+  EXPECT_EQ(std::ranges::count(results, KernelOrigin::kCompiled, &KernelCache::Found::origin), 1);
   EXPECT_EQ(obtain_anew().origin, KernelOrigin::kDisk);
-  EXPECT_THAT(notices, IsEmpty());
+  EXPECT_THAT(notices, testing::Each(HasSubstr("waiting up to 600 s")));
 }
 
 TEST_F(CacheTest, ACompileHoldsUpNoOtherKernel) {

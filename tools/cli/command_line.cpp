@@ -317,6 +317,14 @@ class Parser {
     CLI::App& cache = *app_.add_subcommand("cache", "Look into the kernel cache");
     define(cache, "list", "List every entry", cache_list_command);
     define(cache, "stats", "Count the entries and their bytes", cache_stats_command);
+    define(cache, "verify", "Check every file; exit 1 if one is damaged", cache_verify_command);
+    const auto size = std::make_shared<std::optional<std::string>>();
+    define(cache, "prune", "Delete damaged files, and the least recently used ones above a size",
+           [size](const CommonOptions& common) { return cache_prune_command(common, *size); })
+        .add_option_function<std::string>(
+            "--max-size", [size](const std::string& text) { *size = text; },
+            "Such as 500M or 2G (default: $KERNELGEN_CACHE_MAX_SIZE, else 1G)")
+        ->type_name("SIZE");
   }
 
   Invocation invocation_;

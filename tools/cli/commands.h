@@ -85,5 +85,7 @@ Report doctor_command(const CommonOptions& common);
 
 Report cache_list_command(const CommonOptions& common);
 Report cache_stats_command(const CommonOptions& common);
+Report cache_verify_command(const CommonOptions& common);
+Report cache_prune_command(const CommonOptions& common, const std::optional<std::string>& max_size);
 
 }  // namespace kernelgen::cli

@@ -99,6 +99,7 @@ class Examination {
     const bool writable = attempt("cache", "cache folder", [&] {
       const std::optional<CacheFolder> folder = resolve_cache_folder(common_.cache_dir);
       if (!folder) fail(ErrorKind::kIo, "{}; set one, or pass --cache-dir", kNoCacheFolder);
+      if (const auto reason = why_untrusted(*folder)) fail(ErrorKind::kIo, "{}", *reason);
       const std::string path = folder->path;
       if (const auto reason = why_unwritable(path)) fail(ErrorKind::kIo, "{} cannot be written: {}", path, *reason);
       report_.json.set("cache", JsonObject().set("usable", true).set("folder", path));
