@@ -4,7 +4,7 @@ kernelgen_library(runtime
   SOURCES
     bound_call.cpp c_api.cpp call_guards.cpp call_pattern.cpp device.cpp device_program.cpp driver/driver.cpp
     engine.cpp kernel_argument.cpp kernel_loader.cpp launch_cache.cpp launch_table.cpp loaded_operator.cpp
-    ready_launch.cpp tuning_store.cpp
+    c_model.cpp ready_launch.cpp tuning_store.cpp
     kv/c_api.cpp kv/layer.cpp kv/mapped_range.cpp kv/page_references.cpp kv/patched_buffer.cpp kv/pool.cpp
     kv/sequence_cache.cpp kv/step_pages.cpp kv/step_tensors.cpp kv/view.cpp
   USES kernelgen_codegen kernelgen_compiler kernelgen_sim kernelgen_cuda_headers)
@@ -14,7 +14,7 @@ set_source_files_properties(c_api.cpp PROPERTIES COMPILE_DEFINITIONS KERNELGEN_V
 # The shared library is the C API and whatever that needs from the static ones. It is never unloaded, because threads
 # keep launch blocks whose destructors are in it.
 # Its symbols are bound when it loads, so that no launch runs the dynamic linker.
-add_library(kernelgen SHARED c_api.cpp kv/c_api.cpp)
+add_library(kernelgen SHARED c_api.cpp c_model.cpp kv/c_api.cpp)
 target_include_directories(kernelgen PUBLIC include)
 target_link_libraries(kernelgen PRIVATE kernelgen_runtime)
 target_link_options(kernelgen PRIVATE

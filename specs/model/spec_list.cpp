@@ -1,5 +1,8 @@
 #include "specs/model/spec_list.h"
 
+#include <cmath>
+#include <limits>
+
 #include "specs/paging.h"
 #include "specs/spec.h"
 #include "specs/spec_fields.h"
@@ -28,7 +31,11 @@ DType dtype_of(const Family& family, const Config& config, const ModelOptions& o
 
 }  // namespace
 
-Field::Field(std::string_view name, double value) : line(formatted("\"{}\": {:.9g}", name, value)) {}
+// Kernels see fp32. A value beyond it is left as it is, for the spec's reader to refuse.
+Field::Field(std::string_view name, double value)
+    : line(std::abs(value) <= std::numeric_limits<float>::max()
+               ? formatted("\"{}\": {}", name, static_cast<float>(value))
+               : formatted("\"{}\": {}", name, value)) {}
 
 Fields operator+(Fields first, const Fields& second) {
   first.insert(first.end(), second.begin(), second.end());

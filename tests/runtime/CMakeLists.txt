@@ -15,7 +15,7 @@ target_compile_definitions(runtime_tests PRIVATE
 add_dependencies(runtime_tests stub_driver)
 
 # The rest see only what an engine sees: the public headers and the shared library.
-kernelgen_test(library SOURCES library_test.cpp USES kernelgen kernelgen_support stub_libcuda)
+kernelgen_test(library SOURCES library_test.cpp model_specs_test.cpp USES kernelgen kernelgen_support stub_libcuda)
 target_compile_definitions(library_tests PRIVATE KERNELGEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 add_executable(c_api_test c_api_test.c)

@@ -1,5 +1,6 @@
 kernelgen_test(specs
   SOURCES call_checks_test.cpp expression_fuzzer.cpp expression_test.cpp kda_test.cpp spec_test.cpp
+    model_config_test.cpp
   USES kernelgen_specs)
 target_compile_definitions(specs_tests PRIVATE KERNELGEN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 

@@ -151,6 +151,24 @@ typedef struct kernelgen_call {
  * device memory or copies, so it can be captured in a graph. Host tensors run on the simulator before it returns. */
 KERNELGEN_API kernelgen_status kernelgen_launch(kernelgen_operator* op, const kernelgen_call* call);
 
+/* Specs from a model's Hugging Face config.json: those that `kernelgen warm` compiles for it. */
+
+typedef struct kernelgen_model_options {
+  size_t struct_size;
+  int32_t tensor_parallel; /* 0: 1 */
+  int32_t page_size;       /* 0: 16, and 64 for a model with MLA */
+  const char* dtype;       /* NULL: the config's */
+  const char* kv_dtype;    /* NULL: the dtype; or "fp8" */
+} kernelgen_model_options;
+
+/* `name` is such as "llama-attention". Both strings last until the callback returns. */
+typedef void (*kernelgen_spec_callback)(void* user_data, const char* name, const char* json);
+
+/* Calls `each` for every spec that one GPU needs, or for none if the config is refused. `options` may be NULL. */
+KERNELGEN_API kernelgen_status kernelgen_model_specs(const char* config, size_t length,
+                                                     const kernelgen_model_options* options,
+                                                     kernelgen_spec_callback each, void* user_data);
+
 #ifdef __cplusplus
 }
 #endif

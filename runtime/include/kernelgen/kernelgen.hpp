@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -145,6 +146,17 @@ class Context {
  private:
   std::unique_ptr<kernelgen_context, void (*)(kernelgen_context*)> handle_;
 };
+
+// Each spec's JSON by its name. Fills in options.struct_size.
+inline std::map<std::string, std::string> model_specs(std::string_view config, kernelgen_model_options options = {}) {
+  options.struct_size = sizeof options;
+  std::map<std::string, std::string> specs;
+  const auto keep = [](void* kept, const char* name, const char* json) {
+    static_cast<decltype(specs)*>(kept)->emplace(name, json);
+  };
+  detail::check(kernelgen_model_specs(config.data(), config.size(), &options, keep, &specs));
+  return specs;
+}
 
 }  // namespace v1
 }  // namespace kernelgen
