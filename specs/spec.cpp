@@ -18,6 +18,15 @@ OperatorSpec read_operator(SpecFields& fields, std::type_identity<std::variant<O
   return kReaders[fields.choice("op", {Operators::kOp...}, std::nullopt)](fields);
 }
 
+// Pipes, and names such as /dev/stdin, mean nothing to another process.
+std::string lasting_path(const std::filesystem::path& file) {
+  std::error_code unknown;
+  const std::string path = std::filesystem::absolute(file, unknown);
+  const bool of_this_process =
+      path.starts_with("/dev/std") || path.starts_with("/dev/fd/") || path.starts_with("/proc/");
+  return !of_this_process && std::filesystem::is_regular_file(path, unknown) ? path : "";
+}
+
 }  // namespace
 
 void Spec::check_metadata(const HostMetadata& metadata) const {
@@ -41,7 +50,9 @@ Spec read_spec(const std::filesystem::path& file) {
   } catch (const Error& error) {
     refuse("{}", error.what());
   }
-  return parse_spec(bytes, file.string());
+  Spec spec = parse_spec(bytes, file.string());
+  spec.file = lasting_path(file);
+  return spec;
 }
 
 }  // namespace kernelgen

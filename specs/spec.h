@@ -23,6 +23,7 @@ struct Spec {
   std::string name;       // its "name" field, if any; for display only
   std::string canonical;  // JSON with sorted fields and the defaults filled in: equal specs have equal text
   Signature signature;
+  std::string file;  // the absolute path that it can be read from again, if any; for messages only
 
   // Refuses the first wrong offset, length or index, by tensor and position.
   void check_metadata(const HostMetadata& metadata) const;
