@@ -99,6 +99,7 @@ TEST_F(CacheTest, FilesOfFormatOneStillOpen) {
   fs::copy(KERNELGEN_FIXTURES "/format1", folder.path, fs::copy_options::recursive);
   DiskCache disk(options);
   EXPECT_EQ(disk.find_table(digest_of({"format 1 table"})), std::string("launch\0blocks", 13));
+  // tests/tools/cache_upkeep_test.cpp reads the tuning result beside them.
   const CompiledKernel kernel = disk.find_kernel(digest_of({"format 1 kernel"}), parse_target("sm_80"), 13000).value();
   EXPECT_EQ(kernel.name, "scale");
   EXPECT_EQ(kernel.compiler_build, "13.0.88");

@@ -19,6 +19,9 @@ target_compile_definitions(kv_benchmarks PRIVATE KERNELGEN_STUB_DRIVER="$<TARGET
 target_link_libraries(kv_benchmarks PRIVATE kernelgen benchmark::benchmark_main)
 add_dependencies(kv_benchmarks stub_driver)
 
+add_executable(cache_benchmarks cache_benchmarks.cpp)
+target_link_libraries(cache_benchmarks PRIVATE kernelgen_compiler benchmark::benchmark_main)
+
 add_executable(compile_probe compile_probe.cpp)
 target_link_libraries(compile_probe PRIVATE kernelgen_codegen kernelgen_compiler)
 
@@ -26,4 +29,4 @@ add_executable(attention_probe attention_probe.cpp)
 target_link_libraries(attention_probe PRIVATE kernelgen_commands nlohmann_json::nlohmann_json)
 
 add_custom_target(benchmarks
-  DEPENDS launch_probe launch_benchmarks kv_benchmarks compile_probe attention_probe kernelgen_cli)
+  DEPENDS launch_probe launch_benchmarks kv_benchmarks cache_benchmarks compile_probe attention_probe kernelgen_cli)
