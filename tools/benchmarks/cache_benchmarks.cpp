@@ -59,7 +59,8 @@ void lookup(benchmark::State& state, bool hit) {
   std::minstd_rand random;
   while (state.KeepRunning()) {
     const Digest key = key_of(random() % entries + (hit ? 0 : entries));
-    if (DiskCache(options).find_kernel(key, default_target(), 0).has_value() != hit) state.SkipWithError("wrong result");
+    if (DiskCache(options).find_kernel(key, default_target(), 0).has_value() != hit)
+      state.SkipWithError("wrong result");
   }
 }
 BENCHMARK_CAPTURE(lookup, hit, true)->Arg(100)->Arg(1000)->Arg(10'000)->Unit(benchmark::kMicrosecond);
