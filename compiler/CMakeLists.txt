@@ -3,6 +3,7 @@ kernelgen_library(compiler
     cache_folder.cpp cache_format.cpp cache_listing.cpp compile_options.cpp compiler_build.cpp compression.cpp
     cubin.cpp disk_cache.cpp file_system.cpp kernel.cpp kernel_cache.cpp nvrtc.cpp nvrtc_library.cpp nvrtc_search.cpp
     cache_limits.cpp cache_pruning.cpp compile_locks.cpp
+    bundle.cpp bundle_source.cpp folder_layer.cpp layer_entry.cpp layer_stack.cpp
   USES kernelgen_support
   PRIVATE_USES kernelgen_llvm)
 

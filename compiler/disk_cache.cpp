@@ -111,6 +111,15 @@ void DiskCache::store_tuning(const Digest& group, const Digest& key, std::string
   store(folder_->tuning_file(group.hex(), key.hex()), encode_tuning(key, bytes));
 }
 
+std::optional<std::string> DiskCache::read_entry(const EntryName& name) {
+  return has_trusted_folder() ? read(name.file_in(*folder_)) : std::nullopt;
+}
+
+void DiskCache::store_entry(const Entry& entry) {
+  if (!folder_) return report_store_failure(kNoCacheFolder);
+  store(entry.name.file_in(*folder_), entry.file);
+}
+
 std::string DiskCache::describe() const { return folder_ ? folder_->path.string() : std::string(kNoCacheFolder); }
 
 // Asked each time, since the folder may be made by someone else after this process has started.

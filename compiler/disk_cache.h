@@ -15,6 +15,7 @@
 #include "compiler/compile_locks.h"
 #include "compiler/file_system.h"
 #include "compiler/kernel_cache.h"
+#include "compiler/layer_entry.h"
 
 namespace kernelgen {
 
@@ -43,6 +44,10 @@ class DiskCache {
   void store_kernel(const CompiledKernel& kernel);
   void store_table(const Digest& key, std::string_view bytes);
   void store_tuning(const Digest& group, const Digest& key, std::string_view bytes);
+
+  // An entry's file as it is, for import. Neither checks it.
+  std::optional<std::string> read_entry(const EntryName& name);
+  void store_entry(const Entry& entry);
 
   // For messages: the folder's path, or why there is none.
   std::string describe() const;

@@ -26,10 +26,21 @@ struct KernelCacheOptions {
   bool must_store = false;
   Log log;
   FileSystem* files = nullptr;  // null for the real one; it must outlive the cache
+  // Bundles and folders to read when the folder misses, with colons between them. Nullopt: $KERNELGEN_CACHE_PATH.
+  std::optional<std::string> layers;
+  std::optional<std::string_view> bundle;  // the last layer; its bytes must outlive the cache
+  std::function<void(const std::string& kernel, const Target&)> on_compile;  // called before each, on its thread
 };
 
-// Finds a kernel in memory, then on disk, and compiles it only if both miss. Thread-safe: threads that want the same
-// kernel share one compile, and a compile never holds up a request for another kernel.
+// Of requests for kernels.
+struct CacheCounters {
+  std::uint64_t hits = 0;
+  std::uint64_t misses = 0;
+  std::uint64_t compiles = 0;  // that succeeded
+};
+
+// Finds a kernel in memory, then in the folder, then in the layers, and compiles it only if all miss. Thread-safe:
+// threads that want the same kernel share one compile, and a compile never holds up a request for another kernel.
 class KernelCache {
  public:
   struct Found {
@@ -53,7 +64,8 @@ class KernelCache {
   void read_tuning(const Digest& group, std::string_view key, const std::function<void(std::string_view)>& use);
   void write_tuning(const Digest& group, const Digest& key, std::string_view bytes);
 
-  std::uint64_t compile_count() const;
+  CacheCounters counters() const;
+  std::uint64_t compile_count() const { return counters().compiles; }
 
  private:
   struct State;

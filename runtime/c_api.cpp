@@ -39,23 +39,37 @@ kernelgen_status status_of(ErrorKind kind) {
   return KERNELGEN_INTERNAL;
 }
 
+KernelCacheOptions cache_options(const kernelgen_options& given) {
+  KernelCacheOptions cache{.may_compile = (given.flags & KERNELGEN_FLAG_NO_COMPILE) == 0};
+  if (given.cache_dir != nullptr) cache.folder = given.cache_dir;
+  if (given.cache_path != nullptr) cache.layers = given.cache_path;
+  if (given.bundle != nullptr || given.bundle_bytes != 0) {
+    cache.bundle.emplace(static_cast<const char*>(required(given.bundle, "options.bundle")), given.bundle_bytes);
+  }
+  if (given.log != nullptr) {
+    cache.log.callback = [given](LogLevel level, const std::string& message) {
+      given.log(given.log_user_data, level == LogLevel::kNotice ? KERNELGEN_LOG_NOTICE : KERNELGEN_LOG_PROGRESS,
+                message.c_str());
+    };
+  }
+  if (given.on_compile != nullptr) {
+    cache.on_compile = [given](const std::string& kernel, const Target& target) {
+      given.on_compile(given.on_compile_user_data, kernel.c_str(), std::string(target.name).c_str());
+    };
+  }
+  return cache;
+}
+
 EngineOptions engine_options(const kernelgen_options& given) {
   constexpr std::uint32_t kKnownFlags =
       KERNELGEN_FLAG_NO_COMPILE | KERNELGEN_FLAG_CHECK_METADATA | KERNELGEN_FLAG_PORTABLE;
   if ((given.flags & ~kKnownFlags) != 0) refuse("options.flags has the unknown bits {:#x}", given.flags & ~kKnownFlags);
   EngineOptions options;
-  if (given.cache_dir != nullptr) options.cache.folder = given.cache_dir;
+  options.cache = cache_options(given);
   if (given.arch != nullptr) options.target = &parse_target(given.arch);
   options.sm_count = given.sm_count;
-  options.cache.may_compile = (given.flags & KERNELGEN_FLAG_NO_COMPILE) == 0;
   options.check_metadata = (given.flags & KERNELGEN_FLAG_CHECK_METADATA) != 0;
   options.portable = (given.flags & KERNELGEN_FLAG_PORTABLE) != 0;
-  if (given.log != nullptr) {
-    options.cache.log.callback = [given](LogLevel level, const std::string& message) {
-      given.log(given.log_user_data, level == LogLevel::kNotice ? KERNELGEN_LOG_NOTICE : KERNELGEN_LOG_PROGRESS,
-                message.c_str());
-    };
-  }
   return options;
 }
 
@@ -78,7 +92,7 @@ kernelgen_status report_current_exception() noexcept {
   } catch (const std::exception& error) {
     last_error() = error.what();
   } catch (...) {
-    last_error() = "the log callback threw an exception";
+    last_error() = "a callback threw an exception";
   }
   return KERNELGEN_INTERNAL;
 }
@@ -93,6 +107,8 @@ void copy_versioned(std::span<std::byte> known, const void* given, std::size_t s
 
 template <>
 constexpr std::size_t kFirstSize<kernelgen_options> = offsetof(kernelgen_options, log_user_data) + sizeof(void*);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_counters> = offsetof(kernelgen_counters, compiles) + sizeof(std::uint64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_limits> = offsetof(kernelgen_limits, max_kv_len) + sizeof(std::int64_t);
 template <>
@@ -117,6 +133,13 @@ kernelgen_status kernelgen_context_create(const kernelgen_options* options, kern
 }
 
 void kernelgen_context_destroy(kernelgen_context* context) { delete context; }
+
+kernelgen_status kernelgen_context_counters(const kernelgen_context* context, kernelgen_counters* counters) {
+  return guarded([&] {
+    const auto [hits, misses, compiles] = required(context, "context")->engine->kernels().counters();
+    kernelgen::write_versioned(counters, {0, hits, misses, compiles}, "counters");
+  });
+}
 
 kernelgen_status kernelgen_operator_from_json(kernelgen_context* context, const char* json, size_t length,
                                               kernelgen_operator** op) {

@@ -3,7 +3,9 @@
 
 #include <kernelgen/kernelgen.h>
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -64,6 +66,13 @@ Struct read_versioned(const Struct* given, std::string_view name) {
   Struct known{};
   copy_versioned(std::as_writable_bytes(std::span(&known, 1)), given, checked_struct_size(given, name), name);
   return known;
+}
+
+// Fills in the fields that both sides know, and leaves struct_size as it is.
+template <class Struct>
+void write_versioned(Struct* place, Struct value, std::string_view name) {
+  value.struct_size = checked_struct_size(place, name);
+  std::memcpy(place, &value, std::min(value.struct_size, sizeof value));
 }
 
 }  // namespace kernelgen

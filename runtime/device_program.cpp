@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/kernel_loader.h"
+#include "runtime/warm_advice.h"
 #include "support/error.h"
 
 namespace kernelgen {
@@ -18,14 +19,22 @@ bool kernels_can_overlap(const Target& target, const DeviceProperties& gpu) {
 
 }  // namespace
 
-std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<const GeneratedKernel> kernels,
+std::vector<KernelCache::Found> obtain_kernels(Engine& engine, const Spec& spec,
+                                               std::span<const GeneratedKernel> kernels,
                                                std::span<const std::uint32_t> chosen, const Target& target,
                                                int driver_version) {
+  const auto obtain = [&](std::uint32_t index) {
+    try {
+      return engine.kernels().obtain(kernels[index].source, target, driver_version);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kNotCached) throw;
+      fail(error.kind(), "{}. {}", error.what(), warm_advice(spec, target, driver_version, engine.options().cache));
+    }
+  };
   std::vector<std::future<KernelCache::Found>> pending;
   pending.reserve(chosen.size());
   for (const std::uint32_t index : chosen) {
-    pending.push_back(std::async(std::launch::async | std::launch::deferred,
-                                 [&, index] { return cache.obtain(kernels[index].source, target, driver_version); }));
+    pending.push_back(std::async(std::launch::async | std::launch::deferred, obtain, index));
   }
   std::vector<KernelCache::Found> found;
   found.reserve(chosen.size());
@@ -105,7 +114,7 @@ std::vector<std::uint32_t> DeviceProgram::missing_among(std::vector<std::uint32_
 
 void DeviceProgram::load(std::span<const std::uint32_t> kernels) {
   const int driver_version = driver_.is_simulator() ? 0 : properties_.driver_version;
-  const auto found = obtain_kernels(engine_.kernels(), kernels_, kernels, target_, driver_version);
+  const auto found = obtain_kernels(engine_, spec_, kernels_, kernels, target_, driver_version);
   for (std::size_t i = 0; i < kernels.size(); ++i) {
     const GeneratedKernel& kernel = kernels_[kernels[i]];
     CUfunction function = load_kernel(driver_, context_id_, *found[i].kernel, kernel.shared_bytes);

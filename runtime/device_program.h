@@ -14,7 +14,8 @@
 namespace kernelgen {
 
 // Finds or compiles the chosen members of a kernel set, side by side. Results are in the order of `chosen`.
-std::vector<KernelCache::Found> obtain_kernels(KernelCache& cache, std::span<const GeneratedKernel> kernels,
+std::vector<KernelCache::Found> obtain_kernels(Engine& engine, const Spec& spec,
+                                               std::span<const GeneratedKernel> kernels,
                                                std::span<const std::uint32_t> chosen, const Target& target,
                                                int driver_version);
 

@@ -45,7 +45,7 @@ std::vector<KernelReport> LoadedOperator::compile(const Target& target, int driv
   const std::vector<GeneratedKernel> kernels = engine_->tunings().kernels_for_every_gpu(spec_, target);
   std::vector<std::uint32_t> all(kernels.size());
   std::iota(all.begin(), all.end(), 0);
-  const auto found = obtain_kernels(engine_->kernels(), kernels, all, target, driver_version);
+  const auto found = obtain_kernels(*engine_, spec_, kernels, all, target, driver_version);
   std::vector<KernelReport> reports;
   reports.reserve(all.size());
   for (const std::uint32_t index : all) reports.push_back(report_on(found[index], kernels[index].shared_bytes));

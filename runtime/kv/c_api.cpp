@@ -130,12 +130,7 @@ kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, 
 }
 
 kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, int32_t group, kernelgen_kv_usage* usage) {
-  return guarded([&] {
-    const std::size_t size = kernelgen::checked_struct_size(usage, "usage");
-    kernelgen_kv_usage found = pool_of(pool).usage(group);
-    found.struct_size = size;
-    std::memcpy(usage, &found, std::min(size, sizeof found));
-  });
+  return guarded([&] { kernelgen::write_versioned(usage, pool_of(pool).usage(group), "usage"); });
 }
 
 kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool, const kernelgen_kv_cache_options* options,

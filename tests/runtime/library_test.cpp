@@ -17,6 +17,8 @@ using testing::Contains;
 using testing::HasSubstr;
 using testing::Pair;
 
+constexpr std::string_view kOneKernel = R"({"op": "merge_attention", "num_heads": 2, "head_dim": 64})";
+
 template <class Action>
 std::string failure(kernelgen_status status, Action action) {
   try {
@@ -100,6 +102,65 @@ TEST_F(Library, AMissIsAnErrorWhenCompilingIsSwitchedOff) {
   EXPECT_THAT(miss(KERNELGEN_FLAG_NO_COMPILE), HasSubstr("for sm_89 is not in the kernel cache"));
   const ScopedVariable variable("KERNELGEN_NO_COMPILE", "1");
   EXPECT_THAT(miss(0), HasSubstr(folder.path().string()));
+}
+
+TEST_F(Library, AMissGivesTheCommandThatMendsIt) {
+  const std::string cache = folder / "cache";
+  const auto miss = [&](const char* layers, auto load) {
+    const Context context(
+        {.cache_dir = cache.c_str(), .arch = "sm_89", .flags = KERNELGEN_FLAG_NO_COMPILE, .cache_path = layers});
+    return failure(KERNELGEN_NOT_CACHED, [&] { load(context).prepare(kSimulator); });
+  };
+  write_file_atomically(folder / "it's.json", kOneKernel);
+  const auto from_file = [&](const Context& context) { return context.load_file(folder / "it's.json"); };
+  EXPECT_THAT(miss(nullptr, from_file),
+              testing::EndsWith(formatted("run:\n  kernelgen warm '{}/it'\\''s.json' --arch sm_89 --cache-dir {}",
+                                          folder.path().string(), cache)));
+  EXPECT_THAT(miss(nullptr, [](const Context& context) { return context.load_json(kOneKernel); }),
+              testing::ContainsRegex("  printf %s '.*\"merge_attention\".*' [|] kernelgen warm - --arch sm_89 "));
+  const ScopedVariable variable("KERNELGEN_NO_COMPILE", "1");
+  EXPECT_THAT(miss("/no where", from_file),
+              testing::AllOf(HasSubstr("/no where, which was ignored: No such file"),
+                             HasSubstr("KERNELGEN_NO_COMPILE=0 KERNELGEN_CACHE_PATH='/no where' kernelgen warm ")));
+}
+
+TEST_F(Library, CountsAndAnnouncesEachCompile) {
+  std::vector<std::string> compiled;
+  const auto counters_after_preparing = [&](const char* cache, const char* layers, std::uint32_t flags = 0) {
+    const Context context({.cache_dir = (folder / cache).c_str(),
+                           .flags = flags,
+                           .cache_path = layers,
+                           .on_compile =
+                               [](void* list, const char* kernel, const char* arch) {
+                                 static_cast<std::vector<std::string>*>(list)->push_back(
+                                     formatted("{} for {}", kernel, arch));
+                               },
+                           .on_compile_user_data = &compiled});
+    kernelgen_prepare(context.load_json(kOneKernel).get(), kSimulator);
+    const kernelgen_counters counters = context.counters();
+    return formatted("{} hits, {} misses, {} compiles", counters.hits, counters.misses, counters.compiles);
+  };
+  EXPECT_EQ(counters_after_preparing("a", "", KERNELGEN_FLAG_NO_COMPILE), "0 hits, 1 misses, 0 compiles");
+  EXPECT_EQ(counters_after_preparing("a", ""), "0 hits, 1 misses, 1 compiles");
+  EXPECT_EQ(counters_after_preparing("a", ""), "1 hits, 0 misses, 0 compiles");
+  EXPECT_EQ(counters_after_preparing("b", (folder / "a").c_str()), "1 hits, 0 misses, 0 compiles");
+  EXPECT_THAT(compiled, testing::ElementsAre(testing::MatchesRegex("merge.* for sm_90a")));
+}
+
+TEST_F(Library, TakesABundleInMemoryOnlyIfItIsSound) {
+  const std::string bundle = read_file(KERNELGEN_SOURCE_DIR "/tests/tools/fixtures/format1.bundle");
+  const Context context({.cache_dir = folder.path().c_str(),
+                         .flags = KERNELGEN_FLAG_NO_COMPILE,
+                         .bundle = bundle.data(),
+                         .bundle_bytes = bundle.size()});
+  EXPECT_THAT(failure(KERNELGEN_NOT_CACHED, [&] { context.load_json(kOneKernel).prepare(kSimulator); }),
+              HasSubstr("; the bundle in memory"));
+  const auto refusal = [](const void* bytes, std::size_t size) {
+    return failure(KERNELGEN_BAD_INPUT, [&] { Context({.bundle = bytes, .bundle_bytes = size}); });
+  };
+  EXPECT_THAT(refusal(bundle.data(), bundle.size() - 1), HasSubstr("cannot use the bundle in memory: it has"));
+  EXPECT_THAT(refusal(bundle.data(), 0), HasSubstr("does not start like a bundle"));
+  EXPECT_EQ(refusal(nullptr, 1), "options.bundle is null");
 }
 
 TEST_F(Library, EachThreadHasItsOwnLastError) {

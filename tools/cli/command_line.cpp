@@ -314,7 +314,7 @@ class Parser {
   }
 
   void define_cache() {
-    CLI::App& cache = *app_.add_subcommand("cache", "Look into the kernel cache");
+    CLI::App& cache = *app_.add_subcommand("cache", "Look into the kernel cache, prune it, or move it in a bundle");
     define(cache, "list", "List every entry", cache_list_command);
     define(cache, "stats", "Count the entries and their bytes", cache_stats_command);
     define(cache, "verify", "Check every file; exit 1 if one is damaged", cache_verify_command);
@@ -325,6 +325,16 @@ class Parser {
             "--max-size", [size](const std::string& text) { *size = text; },
             "Such as 500M or 2G (default: $KERNELGEN_CACHE_MAX_SIZE, else 1G)")
         ->type_name("SIZE");
+    define_bundle_command(cache, "export", "Write the cache's entries to one bundle file", cache_export_command);
+    define_bundle_command(cache, "import", "Add a bundle's entries to the cache", cache_import_command);
+  }
+
+  void define_bundle_command(CLI::App& cache, const char* name, const char* about,
+                             Report (*command)(const CommonOptions&, const BundleOptions&)) {
+    const auto options = std::make_shared<BundleOptions>();
+    CLI::App& app = define(cache, name, about, [=](const CommonOptions& common) { return command(common, *options); });
+    add_path(app, "FILE", options->file, "", "The bundle")->required();
+    app.footer("It takes the entries of every target, unless --arch names some.");
   }
 
   Invocation invocation_;

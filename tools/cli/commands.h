@@ -88,4 +88,10 @@ Report cache_stats_command(const CommonOptions& common);
 Report cache_verify_command(const CommonOptions& common);
 Report cache_prune_command(const CommonOptions& common, const std::optional<std::string>& max_size);
 
+struct BundleOptions {
+  std::string file;
+};
+Report cache_export_command(const CommonOptions& common, const BundleOptions& options);
+Report cache_import_command(const CommonOptions& common, const BundleOptions& options);
+
 }  // namespace kernelgen::cli

@@ -78,6 +78,9 @@ enum {
 /* May be called from any thread. */
 typedef void (*kernelgen_log_callback)(void* user_data, int32_t level, const char* message);
 
+/* Called just before a kernel is compiled, from any thread and from several at once. */
+typedef void (*kernelgen_compile_callback)(void* user_data, const char* kernel, const char* arch);
+
 enum {
   KERNELGEN_FLAG_NO_COMPILE = 1,     /* a cache miss is an error; KERNELGEN_NO_COMPILE=1 does the same */
   KERNELGEN_FLAG_CHECK_METADATA = 2, /* each launch reads its metadata back and checks it; so does KERNELGEN_CHECK=1 */
@@ -92,6 +95,14 @@ typedef struct kernelgen_options {
   uint32_t flags;
   kernelgen_log_callback log;
   void* log_user_data;
+  /* Bundles and folders that are read, and never written, when cache_dir lacks an entry: paths with colons between
+   * them. NULL: $KERNELGEN_CACHE_PATH. One that cannot be used is a notice. */
+  const char* cache_path;
+  /* A bundle in memory, searched last, or NULL. It is not copied: keep it as long as the context and its operators. */
+  const void* bundle;
+  size_t bundle_bytes;
+  kernelgen_compile_callback on_compile;
+  void* on_compile_user_data;
 } kernelgen_options;
 
 /* `options` may be NULL. */
@@ -99,6 +110,17 @@ KERNELGEN_API kernelgen_status kernelgen_context_create(const kernelgen_options*
 
 /* Its operators go on working until they are destroyed. */
 KERNELGEN_API void kernelgen_context_destroy(kernelgen_context* context);
+
+/* What has become of the context's requests for kernels. A launch whose kernels are loaded makes none. */
+typedef struct kernelgen_counters {
+  size_t struct_size;
+  uint64_t hits;     /* found in memory, the cache's folder or a layer */
+  uint64_t misses;   /* found in none of them */
+  uint64_t compiles; /* misses that this context compiled */
+} kernelgen_counters;
+
+KERNELGEN_API kernelgen_status kernelgen_context_counters(const kernelgen_context* context,
+                                                          kernelgen_counters* counters);
 
 /* An operator is a loaded spec. Loading compiles nothing, and equal specs share their kernels and launch blocks. */
 

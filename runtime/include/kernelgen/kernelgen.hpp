@@ -141,6 +141,12 @@ class Context {
     return Operator(op);
   }
 
+  kernelgen_counters counters() const {
+    kernelgen_counters result{sizeof result, 0, 0, 0};
+    detail::check(kernelgen_context_counters(get(), &result));
+    return result;
+  }
+
   kernelgen_context* get() const { return handle_.get(); }
 
  private:

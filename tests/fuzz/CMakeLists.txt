@@ -1,0 +1,6 @@
+# libfuzzer_main.cpp is here only to be compiled and linted; tools/fuzz builds the fuzzers.
+kernelgen_test(fuzz
+  SOURCES entry_targets.cpp fuzz_test.cpp input_targets.cpp libfuzzer_main.cpp record_targets.cpp
+  USES kernelgen_harness)
+target_compile_definitions(fuzz_tests PRIVATE
+  KERNELGEN_FUZZ_TARGET=bundle_target KERNELGEN_MODELS="${PROJECT_SOURCE_DIR}/specs/models/")

@@ -1,0 +1,54 @@
+// Bundles and kernel entries. A fuzzer cannot guess a checksum, so these put the right one in.
+
+#include <cstring>
+
+#include "compiler/bundle.h"
+#include "tests/compiler/made_up_entries.h"
+#include "tests/fuzz/fuzz_target.h"
+
+namespace kernelgen::fuzz {
+namespace {
+
+std::string with_checksum(std::string_view bytes, std::size_t at, std::size_t first, std::size_t count) {
+  std::string mended(bytes);
+  if (bytes.size() < first) return mended;
+  const std::uint64_t checksum = quick_hash(bytes.substr(first, count));
+  std::memcpy(&mended[at], &checksum, sizeof checksum);
+  return mended;
+}
+
+bool check_bundle(std::string_view given) {
+  std::uint32_t count = 0;
+  if (given.size() >= 16) std::memcpy(&count, &given[12], sizeof count);
+  const std::string bytes = with_checksum(given, 16, 24, std::size_t{count} * 48);
+  const auto entries = unless_refused([&] { return Bundle(BundleSource::in_memory(bytes)).checked_entries(); });
+  if (!entries) return false;
+  require(encode_bundle(*entries) == bytes, "a set of entries has one encoding");
+  const Bundle bundle(BundleSource::in_memory(bytes));
+  for (const auto& [name, file] : *entries) {
+    require(bundle.read(name) == file, "a lookup finds every entry");
+    require(name.text().find("..") == std::string::npos, "a name stays inside the cache");
+  }
+  return true;
+}
+
+bool check_kernel(std::string_view given) {
+  static const std::string key = kernel_entry("").name.key.hex();
+  const auto decode = [](std::string_view file) { return decode_kernel(file, key, "13.0.88"); };
+  const auto kernel = unless_refused([&] { return decode(with_checksum(given, 12, 28, given.size())); });
+  if (!kernel) return false;
+  unless_refused([&] { return kernel->ptx(); });
+  const std::string again = encode_kernel(*kernel);
+  require(encode_kernel(decode(again)) == again, "a kernel survives being stored again");
+  return true;
+}
+
+}  // namespace
+
+FuzzTarget bundle_target() { return {{encode_bundle(entries_of_each_kind("a")), encode_bundle({})}, check_bundle}; }
+
+FuzzTarget kernel_target() {
+  return {{kernel_entry("cubin").file, kernel_entry(std::string(300, 'a') + "cubin").file}, check_kernel};
+}
+
+}  // namespace kernelgen::fuzz
