@@ -1,5 +1,6 @@
 #include "codegen/launch_block.h"
 
+#include "support/files.h"
 #include "tests/support/helpers.h"
 
 namespace kernelgen {
@@ -36,6 +37,13 @@ std::string refusal(std::string_view bytes) {
 
 TEST(LaunchBlock, SurvivesARoundTrip) {
   for (const LaunchBlock& block : {sample_block(), LaunchBlock{}}) EXPECT_EQ(read_block(bytes_of(block)), block);
+}
+
+// What a launch table holds for each shape. A round trip would not notice both sides changing together.
+TEST(LaunchBlock, HasTheLayoutOfStoredTables) {
+  const std::string stored = read_file(KERNELGEN_FIXTURES "/launch_block.bin");
+  EXPECT_EQ(read_block(stored), sample_block());
+  EXPECT_TRUE(bytes_of(sample_block()) == stored) << "a new layout needs a new kPlannerVersion, and then a new fixture";
 }
 
 TEST(LaunchBlock, RefusesEveryTruncation) {
