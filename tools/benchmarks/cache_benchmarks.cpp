@@ -7,9 +7,13 @@
 #include <map>
 #include <random>
 
+#include "compiler/bundle.h"
 #include "compiler/cache_pruning.h"
 #include "compiler/disk_cache.h"
+#include "compiler/folder_layer.h"
+#include "compiler/layer_stack.h"
 #include "support/error.h"
+#include "support/files.h"
 
 namespace kernelgen::benchmarks {
 namespace {
@@ -65,6 +69,30 @@ void lookup(benchmark::State& state, bool hit) {
 }
 BENCHMARK_CAPTURE(lookup, hit, true)->Arg(100)->Arg(1000)->Arg(10'000)->Unit(benchmark::kMicrosecond);
 BENCHMARK_CAPTURE(lookup, miss, false)->Arg(100)->Arg(1000)->Arg(10'000)->Unit(benchmark::kMicrosecond);
+
+KernelCacheOptions with_bundle_of(std::int64_t count) {
+  const FolderLayer folder(FilledFolder::with(count));
+  std::vector<Entry> entries;
+  for (const EntryName& name : folder.names()) entries.push_back({name, folder.read(name).value()});
+  const fs::path file = FilledFolder::with(count) / "bundle";
+  write_file_atomically(file, encode_bundle(entries));
+  return {.layers = file};
+}
+
+void bundle_hit(benchmark::State& state) {
+  const LayerStack layers(with_bundle_of(state.range(0)));
+  std::minstd_rand random;
+  while (state.KeepRunning()) {
+    if (!layers.find_kernel(key_of(random() % state.range(0)), default_target(), 0)) state.SkipWithError("a miss");
+  }
+}
+BENCHMARK(bundle_hit)->Arg(100)->Arg(1000)->Arg(10'000)->Unit(benchmark::kMicrosecond);
+
+void bundle_opening(benchmark::State& state) {
+  const KernelCacheOptions options = with_bundle_of(state.range(0));
+  while (state.KeepRunning()) benchmark::DoNotOptimize(LayerStack(options));
+}
+BENCHMARK(bundle_opening)->Arg(100)->Arg(1000)->Arg(10'000)->Unit(benchmark::kMicrosecond);
 
 void pruning_scan(benchmark::State& state) {
   const CacheFolder folder{.path = FilledFolder::with(state.range(0))};
