@@ -6,9 +6,10 @@ kernelgen_library(commands
     explain/mask_section.cpp explain/mask_svg.cpp explain/occupancy.cpp explain/sequence_mask.cpp
     tune_command.cpp tune/contest.cpp tune/findings.cpp tune/search.cpp tune/stored.cpp tune/trials.cpp
     bundle_commands.cpp cache_upkeep_command.cpp
+    warm_command.cpp warm/manifest.cpp warm/requests.cpp warm/work.cpp
   USES kernelgen_harness kernelgen_templates)
 
-add_executable(kernelgen_cli command_line.cpp main.cpp)
+add_executable(kernelgen_cli command_line.cpp main.cpp messages.cpp)
 target_link_libraries(kernelgen_cli PRIVATE kernelgen_commands CLI11::CLI11)
 set_target_properties(kernelgen_cli PROPERTIES OUTPUT_NAME kernelgen)
 

@@ -21,13 +21,19 @@ constexpr const char* kFooter = R"(Examples:
   kernelgen doctor
   kernelgen run specs/models/llama3-8b.json --check
   kernelgen explain specs/models/mistral-7b-v0.1.json
-  kernelgen compile specs/models/*.json --arch sm_80,sm_90a
+  kernelgen warm Llama-3-8B/config.json --arch sm_80,sm_90a
 
 `kernelgen COMMAND --help` tells more. Exit status: 0 on success, 2 for bad input or usage, 1 otherwise.)";
 constexpr const char* kCompileFooter = R"(Examples:
   kernelgen compile llama.json --arch sm_80,sm_90a
   kernelgen compile llama.json --emit ptx --out kernels
   kernelgen compile llama.json --emit cuda --out kernels --no-compile    (sources only; needs no NVRTC))";
+constexpr const char* kWarmFooter = R"(It needs no GPU, and goes on where an interrupted run stopped.
+
+Examples:
+  kernelgen warm Llama-3-8B/config.json --tp 2 --arch sm_80,sm_90a --emit-specs specs
+  kernelgen warm specs --dry-run
+  kernelgen warm manifest.json --shard 3/8)";
 constexpr const char* kShapeFooter =
     R"(A shape is KEY=NUMBER,... with these keys; 2k means 2048, and + joins shapes into one batch:
   q      new tokens of each sequence (1)
@@ -145,6 +151,7 @@ class Parser {
     app_.set_version_flag("--version", formatted("kernelgen {}", kernelgen_version()), "Print the version and exit");
     app_.require_subcommand(0, 1);
     define_compile();
+    define_warm();
     define_run();
     define_explain();
     define_bench();
@@ -250,6 +257,27 @@ class Parser {
     emit->delimiter(',')->check(CLI::IsMember({"cuda", "ptx", "cubin"}).description(""));
     emit->needs(add_path(app, "--out", options.out, "DIR", "The folder for --emit")->needs(emit));
     app.footer(kCompileFooter);
+  }
+
+  void define_warm() {
+    auto [app, options] = define_with_options("warm", "Compile all that a model or a manifest needs", warm_command);
+    app.add_option("INPUT", options.inputs,
+                   "A model's config.json, a manifest, a spec, a folder of specs, or - for standard input")
+        ->type_name("")
+        ->required();
+    const auto add_type = [&command = app](const char* name, std::optional<std::string>& type, const char* help) {
+      const auto store = [&type](const std::string& text) { type = text; };
+      command.add_option_function<std::string>(name, store, help)->type_name("TYPE");
+    };
+    add_integer(app, "--tp", options.tensor_parallel, "GPUs that share the model's heads (default: 1)", 1);
+    add_integer(app, "--page-size", options.page_size, "Tokens in a page of the model's cache", 1);
+    add_type("--kv-dtype", options.kv_dtype, "The type of the model's cache (default: its dtype)");
+    add_type("--dtype", options.dtype, "bf16 or fp16 (default: the config's)");
+    add_path(app, "--emit-specs", options.emit_specs, "DIR", "Also write the specs into this folder");
+    add_integer(app, "--jobs", options.jobs, "Kernels to compile at once (default: one for each core)", 1, 1024);
+    app.add_option("--shard", options.shard, "Do only the I-th of N shares, for a job array")->type_name("I/N");
+    app.add_flag("--dry-run", options.dry_run, "List what would be compiled, and leave the cache as it is");
+    app.footer(kWarmFooter);
   }
 
   void define_run() {

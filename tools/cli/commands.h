@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,7 +23,8 @@ struct CommonOptions {
   bool no_compile = false;
   int sm_count = 0;
   Log log;
-  const Driver* gpu_driver = nullptr;  // null: the installed driver
+  std::function<void(std::size_t done, std::size_t total)> progress;  // set if there is a terminal for a bar
+  const Driver* gpu_driver = nullptr;                                 // null: the installed driver
 };
 
 // A command's result, in both its forms.
@@ -38,6 +40,19 @@ struct CompileOptions {
   std::string out;
 };
 Report compile_command(const CommonOptions& common, const CompileOptions& options);
+
+struct WarmOptions {
+  std::vector<std::string> inputs;
+  int tensor_parallel = 0;  // these two are 0 if not given
+  int page_size = 0;
+  std::optional<std::string> kv_dtype;
+  std::optional<std::string> dtype;
+  std::optional<std::string> emit_specs;
+  int jobs = 0;  // 0: one for each core
+  std::string shard = "1/1";
+  bool dry_run = false;
+};
+Report warm_command(const CommonOptions& common, const WarmOptions& options);
 
 struct RunOptions {
   std::string spec;

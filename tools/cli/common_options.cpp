@@ -13,6 +13,7 @@
 
 #include "compiler/cache_folder.h"
 #include "support/error.h"
+#include "support/files.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -125,6 +126,13 @@ int driver_version_for(const CommonOptions& common, const Target& target) {
   return gpu && target.runs_on(gpu->properties.capability) ? gpu->properties.driver_version : 0;
 }
 
+GpuModel gpu_to_plan_for(const CommonOptions& common, const Target& target) {
+  const std::optional<Gpu> gpu = find_gpu(common);
+  if (gpu && common.sm_count == 0 && target.runs_on(gpu->properties.capability))
+    return on_gpu(common, *gpu, &target).model();
+  return on_simulator(common, &target).model();
+}
+
 std::string Placement::text() const { return formatted("{} ({}, {} SMs)", name, target->name, sm_count); }
 
 JsonObject Placement::json() const {
@@ -160,6 +168,15 @@ std::string cache_folder(const CommonOptions& common) {
   const std::filesystem::file_status status = std::filesystem::status(folder->path, ignored);
   if (exists(status) && !is_directory(status)) refuse("the cache {} is not a folder", folder->path.string());
   return folder->path;
+}
+
+std::string read_argument(const std::string& argument) {
+  if (argument == "-") return read_standard_input();
+  try {
+    return read_file(argument);
+  } catch (const Error& error) {
+    refuse("{}", error.what());
+  }
 }
 
 NamedSpec load_spec(const std::string& argument) {

@@ -26,6 +26,9 @@ std::vector<const Target*> targets_to_compile(const CommonOptions& common);
 // That of the GPU that --device picks, if it can run `target`; else 0.
 int driver_version_for(const CommonOptions& common, const Target& target);
 
+// Likewise its model; else the simulated one.
+GpuModel gpu_to_plan_for(const CommonOptions& common, const Target& target);
+
 // Where kernels run.
 struct Placement {
   kernelgen_device device;
@@ -52,7 +55,8 @@ struct NamedSpec {
   std::string label;  // its name, or else its file's
 };
 
-// "-" is standard input.
+// For both, "-" is standard input.
+std::string read_argument(const std::string& argument);
 NamedSpec load_spec(const std::string& argument);
 // A command reads all its specs before it works on the first.
 std::vector<NamedSpec> load_specs(const std::vector<std::string>& arguments);

@@ -1,14 +1,11 @@
 #include "tools/cli/descriptions.h"
 
 namespace kernelgen::cli {
-namespace {
 
 std::string origin_text(KernelOrigin origin) {
   if (origin == KernelOrigin::kCompiled) return "compiled";
   return origin == KernelOrigin::kDisk ? "disk" : "memory";
 }
-
-}  // namespace
 
 std::string short_key(std::string_view hex) { return std::string(hex.substr(0, 12)); }
 

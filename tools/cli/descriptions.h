@@ -14,6 +14,7 @@ namespace kernelgen::cli {
 // Enough of a key to tell kernels apart by eye.
 std::string short_key(std::string_view hex);
 
+std::string origin_text(KernelOrigin origin);
 JsonObject kernel_json(const KernelReport& report);
 TextTable kernel_table();
 TextTable::Row kernel_row(const KernelReport& report);

@@ -8,16 +8,21 @@
 #include "support/error.h"
 #include "tools/cli/command_line.h"
 #include "tools/cli/common_options.h"
+#include "tools/cli/messages.h"
 
 namespace kernelgen::cli {
 namespace {
 
 enum ExitStatus : std::uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2 };
 
-void tell(const std::string& message) { std::fprintf(stderr, "kernelgen: %s\n", message.c_str()); }
+Messages& messages() {
+  static Messages instance;
+  return instance;
+}
 
 ExitStatus failed(ExitStatus status, const std::string& message) {
-  tell("error: " + message);
+  messages().hide_progress();
+  messages().tell("error: " + message);
   return status;
 }
 
@@ -28,9 +33,13 @@ void print_result(const std::string& text) {
 }
 
 ExitStatus carry_out(Invocation invocation) {
-  invocation.common.log.callback = [](LogLevel, const std::string& message) { tell(message); };
+  invocation.common.log.callback = [](LogLevel, const std::string& message) { messages().tell(message); };
+  if (Messages::can_draw()) {
+    invocation.common.progress = [](std::size_t done, std::size_t total) { messages().show_progress(done, total); };
+  }
   check_common_options(invocation.common);
   const Report report = invocation.command(invocation.common);
+  messages().hide_progress();
   print_result(invocation.json ? report.json.text() : report.text);
   return report.failures.empty() ? kSuccess : failed(kFailure, joined(report.failures, "\n  "));
 }
