@@ -145,7 +145,7 @@ TEST_F(Warm, FailsIfItCannotCompileOrStore) {
   expect_failure(1, "warm in", "NVRTC", kNoNvrtc);
   const Outcome unwritable = kernelgen("warm in --cache-dir merge.json/cache");
   EXPECT_NE(unwritable.status, 0);
-  EXPECT_THAT(unwritable.err, HasSubstr("merge.json/cache"));
+  EXPECT_THAT(unwritable.err, HasSubstr("cannot store in the kernel cache"));
 }
 
 TEST(Manifest, MutatedTextIsReadOrRefused) {
