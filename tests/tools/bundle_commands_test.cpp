@@ -141,6 +141,12 @@ TEST_F(Bundles, ImportKeepsTheCachesOwnTuning) {
   EXPECT_EQ(exported("a"), before);
 }
 
+TEST_F(Bundles, ADefaultFolderThatOthersCanWriteIsNotExported) {
+  result_of("cache import fixture --cache-dir kernelgen");
+  fs::permissions(folder / "kernelgen", fs::perms::all);
+  expect_failure(2, "cache export out", "can be written by every user", "KERNELGEN_CACHE_DIR= XDG_CACHE_HOME=$PWD");
+}
+
 TEST_F(Bundles, AFailedExportLeavesTheOldFile) {
   write_file_atomically(folder / "out", "old");
   expect_failure(2, "cache export out --cache-dir a", "there is nothing to export");
