@@ -17,7 +17,9 @@ struct FuzzTarget {
 };
 
 FuzzTarget bundle_target();
+FuzzTarget config_target();
 FuzzTarget kernel_target();
+FuzzTarget manifest_target();
 FuzzTarget safetensors_target();
 FuzzTarget spec_target();
 FuzzTarget table_target();

@@ -26,6 +26,8 @@ TEST(Fuzz, KernelEntries) { expect_promises_kept(kernel_target()); }
 TEST(Fuzz, LaunchTables) { expect_promises_kept(table_target()); }
 TEST(Fuzz, TuningResults) { expect_promises_kept(tuning_target()); }
 TEST(Fuzz, Specs) { expect_promises_kept(spec_target()); }
+TEST(Fuzz, Configs) { expect_promises_kept(config_target()); }
+TEST(Fuzz, Manifests) { expect_promises_kept(manifest_target()); }
 TEST(Fuzz, Safetensors) { expect_promises_kept(safetensors_target()); }
 
 }  // namespace
