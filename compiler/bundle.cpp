@@ -12,6 +12,7 @@ namespace {
 
 using Magic = std::array<char, 8>;
 constexpr Magic kMagic = {'K', 'G', 'B', 'U', 'N', 'D', 'L', 'E'};
+static_assert(std::string_view(kMagic.data(), kMagic.size()) == kBundleMark);
 constexpr std::uint32_t kFormat = 1;
 
 // Every format starts with the same two fields.
@@ -31,7 +32,7 @@ static_assert(sizeof(Header) == 24 && sizeof(IndexRecord) == 48);
 
 Header read_header(const BundleSource& source) {
   const std::string start = source.read(0, std::min<std::uint64_t>(source.size, sizeof(Header)));
-  if (!start.starts_with(std::string_view(kMagic.data(), kMagic.size()))) {
+  if (!start.starts_with(kBundleMark)) {
     fail(ErrorKind::kIo, "it does not start like a bundle");
   }
   if (start.size() < sizeof(Header)) fail(ErrorKind::kIo, "it is cut short");

@@ -5,6 +5,8 @@
 
 namespace kernelgen {
 
+inline constexpr std::string_view kBundleMark = "KGBUNDLE";
+
 // docs/bundles.md has the layout. Names must differ. The same entries give the same bytes, in whatever order.
 std::string encode_bundle(std::vector<Entry> entries);
 

@@ -32,10 +32,18 @@ std::unique_ptr<CacheLayer> open_in_memory(std::string_view bytes) {
 
 }  // namespace
 
+std::vector<std::string> layer_paths(const KernelCacheOptions& options) {
+  std::istringstream list(options.layers.value_or(environment_value("KERNELGEN_CACHE_PATH").value_or("")));
+  std::vector<std::string> paths;
+  for (std::string path; std::getline(list, path, ':');) {
+    if (!path.empty()) paths.push_back(path);
+  }
+  return paths;
+}
+
 LayerStack::LayerStack(const KernelCacheOptions& options) : log_(options.log) {
-  std::istringstream paths(options.layers.value_or(environment_value("KERNELGEN_CACHE_PATH").value_or("")));
-  for (std::string path; std::getline(paths, path, ':');) {
-    if (!path.empty()) add_path(path, options.files != nullptr ? *options.files : local_file_system());
+  for (const std::string& path : layer_paths(options)) {
+    add_path(path, options.files != nullptr ? *options.files : local_file_system());
   }
   if (options.bundle) add("the bundle in memory", open_in_memory(*options.bundle));
 }

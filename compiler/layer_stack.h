@@ -8,6 +8,9 @@
 
 namespace kernelgen {
 
+// Those of the options, or else of KERNELGEN_CACHE_PATH.
+std::vector<std::string> layer_paths(const KernelCacheOptions& options);
+
 // The bundles and read-only folders under a cache. The first that has an entry gives it. Thread-safe.
 // A lookup never fails: whatever cannot be read or trusted is passed over, with a notice.
 class LayerStack {

@@ -16,7 +16,6 @@ namespace {
 
 using nlohmann::json;
 
-constexpr std::size_t kMaxBytes = 16 << 20;
 constexpr std::size_t kMaxDepth = 64;
 constexpr std::string_view kBlanks = " \t\r\n";
 
@@ -55,7 +54,8 @@ std::string shortened(std::string_view message) {
 
 class Document {
  public:
-  Document(std::string_view text, std::string_view origin) : original_(text), text_(text), origin_(origin) {}
+  Document(std::string_view text, std::string_view origin, Dialect dialect)
+      : original_(text), text_(text), origin_(origin), dialect_(dialect) {}
 
   json parse() {
     blank_out_extras();
@@ -78,7 +78,7 @@ class Document {
   }
 
   [[noreturn]] void refuse_at(std::size_t offset, std::string_view what) const {
-    const std::string_view before = original_.substr(0, offset);
+    const std::string_view before = std::string_view(original_).substr(0, offset);
     const std::string_view line = before.substr(before.rfind('\n') + 1);
     const auto column = std::ranges::count_if(line, [](char byte) { return (byte & 0xC0) != 0x80; });
     const auto line_number = std::ranges::count(before, '\n');
@@ -90,6 +90,7 @@ class Document {
     std::size_t previous = std::string::npos;
     bool comma_follows_value = false;
     for (std::size_t at = skip_blanks(0); at < text_.size(); at = skip_blanks(at + 1)) {
+      if (dialect_ == Dialect::kPython) quote_non_finite(at);
       const char symbol = text_[at];
       if (symbol == '\0') refuse_at(at, "a zero byte; this is not a JSON file");
       if (symbol == '{' || symbol == '[') open_scope(at);
@@ -101,6 +102,16 @@ class Document {
                             std::string_view(",:[{").find(text_[previous]) == std::string::npos;
       if (symbol == '"') at = pass_string(at);
       previous = at;
+    }
+  }
+
+  // Inserting moves the rest of the text, so a file may have only so many.
+  void quote_non_finite(std::size_t at) {
+    constexpr int kMostNonFinite = 100;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (text_.compare(at, word.size(), word) != 0) continue;
+      if (++non_finite_ > kMostNonFinite) refuse_at(at, formatted("over {} numbers are not finite", kMostNonFinite));
+      for (std::string* text : {&text_, &original_}) text->replace(at, word.size(), formatted("\"{}\"", word));
     }
   }
 
@@ -139,18 +150,20 @@ class Document {
     return close;
   }
 
-  std::string_view original_;
+  std::string original_;
   std::string text_;  // with its extras blanked out
   std::string_view origin_;
+  Dialect dialect_;
+  int non_finite_ = 0;
   std::vector<std::set<std::string>> keys_;  // of each open object or array
   std::optional<std::pair<std::size_t, std::string>> duplicate_;
 };
 
 }  // namespace
 
-json parse_json(std::string_view bytes, std::string_view origin) {
-  if (bytes.size() > kMaxBytes) refuse("{}: is {} bytes long, but the limit is 16 MiB", origin, bytes.size());
-  return Document(to_utf8(bytes, origin), origin).parse();
+json parse_json(std::string_view bytes, std::string_view origin, Dialect dialect) {
+  if (bytes.size() >= kJsonBytesToRead) refuse("{}: is too long; the limit is 16 MiB", origin);
+  return Document(to_utf8(bytes, origin), origin, dialect).parse();
 }
 
 }  // namespace kernelgen

@@ -3,6 +3,7 @@
 #include <array>
 #include <type_traits>
 
+#include "specs/json_text.h"
 #include "specs/spec_fields.h"
 #include "support/error.h"
 #include "support/files.h"
@@ -46,7 +47,7 @@ Spec parse_spec(std::string_view json_bytes, std::string_view origin) {
 Spec read_spec(const std::filesystem::path& file) {
   std::string bytes;
   try {
-    bytes = read_file(file);
+    bytes = read_file(file, kJsonBytesToRead);
   } catch (const Error& error) {
     refuse("{}", error.what());
   }

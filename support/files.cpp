@@ -44,13 +44,14 @@ class OpenFile {
     if (descriptor_ >= 0) ::close(descriptor_);
   }
 
-  std::string read_to_end() const {
+  std::string read_at_most(std::size_t most_bytes) const {
     // One spare byte lets a regular file's end be seen without growing the string.
-    std::string bytes(expected_size() + 1, '\0');
+    std::string bytes(std::min(expected_size() + 1, most_bytes), '\0');
     std::size_t filled = 0;
     while (const std::size_t count = read_some(&bytes[filled], bytes.size() - filled)) {
       filled += count;
-      if (filled == bytes.size()) bytes.resize(std::max(2 * filled, kPipeChunk));
+      if (filled == most_bytes) break;
+      if (filled == bytes.size()) bytes.resize(std::min(std::max(2 * filled, kPipeChunk), most_bytes));
     }
     bytes.resize(filled);
     return bytes;
@@ -98,9 +99,9 @@ void write_and_rename(const fs::path& path, std::string_view bytes) {
 
 }  // namespace
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path, std::size_t most_bytes) {
   try {
-    return OpenFile(path, O_RDONLY).read_to_end();
+    return OpenFile(path, O_RDONLY).read_at_most(most_bytes);
   } catch (const std::system_error& error) {
     fail_on("read", path, error.code());
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -9,8 +10,8 @@ namespace kernelgen {
 // Errors name the path and the reason. A path that names nothing, or names a folder, is bad input; any other failure
 // is an I/O error.
 
-// Reads to the end, so pipes such as /dev/stdin work too.
-std::string read_file(const std::filesystem::path& path);
+// Reads to the end, so pipes such as /dev/stdin work too, or until it has `most_bytes`.
+std::string read_file(const std::filesystem::path& path, std::size_t most_bytes = SIZE_MAX);
 
 // Readers see the old file or the whole new one, and a failure leaves the old one as it was. A symbolic link is
 // followed. A pipe or a device cannot be replaced, so it is written in place.

@@ -29,7 +29,7 @@ bool is_integer(const json& value, int least) {
 }  // namespace
 
 Config::Config(std::string_view json_bytes, std::string_view origin)
-    : object_(std::make_shared<const json>(parse_json(json_bytes, origin))), origin_(origin) {
+    : object_(std::make_shared<const json>(parse_json(json_bytes, origin, Dialect::kPython))), origin_(origin) {
   if (!object_->is_object()) refuse_config("a model's config must be a JSON object");
 }
 

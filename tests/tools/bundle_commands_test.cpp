@@ -42,6 +42,29 @@ class Bundles : public TuneTest {
   std::vector<Entry> entries = Bundle(BundleSource::in_memory(fixture)).checked_entries();
 };
 
+TEST_F(Bundles, ExportReplacesOnlyABundle) {
+  result_of("cache import fixture");
+  const std::string spec = read_file(folder / "merge.json");
+  expect_failure(2, "cache export merge.json", "is not a bundle");
+  EXPECT_EQ(read_file(folder / "merge.json"), spec);
+  result_of("cache export fixture");
+}
+
+TEST_F(Bundles, VerifyAndDoctorReadEveryLayerWhole) {
+  std::string flipped = fixture;
+  flipped.back() ^= 1;
+  write_file_atomically(folder / "flipped", flipped);
+  result_of("cache import fixture --cache-dir a");
+  for (const char* command : {"cache verify", "doctor --no-compile"}) {
+    result_of(command, "KERNELGEN_CACHE_PATH=fixture:a");
+    for (const char* layer : {"flipped", "absent", "."}) {
+      const Outcome outcome = kernelgen(command, formatted("KERNELGEN_CACHE_PATH=fixture:{}", layer));
+      EXPECT_EQ(outcome.status, 1) << command << ' ' << layer;
+      EXPECT_THAT(outcome.err, HasSubstr("KERNELGEN_CACHE_PATH"));
+    }
+  }
+}
+
 TEST_F(Bundles, Format1IsStillImportedAndExportedByteForByte) {
   const json first = result_of("cache import fixture --cache-dir a");
   EXPECT_EQ(counts(first), "2 2 1");

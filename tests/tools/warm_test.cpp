@@ -90,6 +90,9 @@ TEST_F(Warm, EmittedSpecsNeedTheKernelsOfTheirConfig) {
   EXPECT_EQ(keys_for("out"), keys);
   EXPECT_NE(keys_for("model/config.json"), keys);
   expect_failure(2, "warm out --dry-run --emit-specs out", "--emit-specs");
+  EXPECT_EQ(keys_for("model --tp 2 --page-size 32 --kv-dtype fp8_e4m3 --emit-specs out"), keys);
+  expect_failure(2, "warm model --dry-run --emit-specs out", "which differs");
+  EXPECT_EQ(keys_for("out"), keys);
 }
 
 TEST_F(Warm, DifferentSpecsOfOneNameAreAllEmitted) {
@@ -126,6 +129,7 @@ TEST_F(Warm, NamesWhatIsWrongBeforeItCompiles) {
            {R"({"specs": ["bad.json"]})", "is a manifest, which a manifest cannot list"},
            {R"({"specs": ["merge.json"], "shapes": ["keys=4"]})", R"("shapes"[0]: )"},
            {R"({"specs": ["merge.json"], "shapes": [{"shape": "q=1", "max_q_len": -1}]})", R"("max_q_len" is -1)"},
+           {R"({"specs": [{"model_type": "llama"}]})", "listed by its path"},
            {R"({"model_type": "mamba"})", "llama"},
        }) {
     write("bad.json", text);
@@ -141,7 +145,22 @@ TEST_F(Warm, NamesWhatIsWrongBeforeItCompiles) {
   EXPECT_FALSE(fs::exists(folder / "cache"));
 }
 
+TEST_F(Warm, AConfigMayHavePythonsNonFiniteNumbersWhereNothingReadsThem) {
+  const auto llama_with = [](std::string_view field) { return formatted("{{{}, {}", field, kLlama.substr(1)); };
+  write("limits.json", llama_with(R"("time_step_limit": [NaN, -Infinity, Infinity], "note": "NaN")"));
+  EXPECT_EQ(keys_for("limits.json"), keys_for("model"));
+  write("limits.json", llama_with(R"("head_dim": Infinity)"));
+  expect_failure(2, "warm limits.json", R"("head_dim" is "Infinity")");
+}
+
+TEST_F(Warm, EndlessInputIsRefusedAtOnce) {
+  for (const char* arguments : {"warm /dev/zero", "warm - </dev/zero", "compile /dev/zero", "compile - </dev/zero"}) {
+    expect_failure(2, arguments, "the limit is 16 MiB");
+  }
+}
+
 TEST_F(Warm, FailsIfItCannotCompileOrStore) {
+  expect_failure(1, "warm in --no-compile", "without --no-compile");
   expect_failure(1, "warm in", "NVRTC", kNoNvrtc);
   const Outcome unwritable = kernelgen("warm in --cache-dir merge.json/cache");
   EXPECT_NE(unwritable.status, 0);

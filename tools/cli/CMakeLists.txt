@@ -5,7 +5,7 @@ kernelgen_library(commands
     explain/dense_shape.cpp explain/explained_call.cpp explain/kernel_section.cpp explain/mask_picture.cpp
     explain/mask_section.cpp explain/mask_svg.cpp explain/occupancy.cpp explain/sequence_mask.cpp
     tune_command.cpp tune/contest.cpp tune/findings.cpp tune/search.cpp tune/stored.cpp tune/trials.cpp
-    bundle_commands.cpp cache_upkeep_command.cpp
+    bundle_commands.cpp cache_upkeep_command.cpp layer_check.cpp
     warm_command.cpp warm/manifest.cpp warm/requests.cpp warm/work.cpp
   USES kernelgen_harness kernelgen_templates)
 

@@ -168,12 +168,22 @@ class Importer {
   DiskCache disk_;
 };
 
+// After `warm config.json`, `cache export config.json` is an easy slip.
+void check_replaceable(const std::string& file) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(file, ignored)) return;
+  if (!kBundleMark.starts_with(read_file(file, kBundleMark.size()))) {
+    refuse("{} exists and is not a bundle; name another file, or delete it first", file);
+  }
+}
+
 }  // namespace
 
 Report cache_export_command(const CommonOptions& common, const BundleOptions& options) {
   const std::string folder = cache_folder(common);
   if (options.file == "-") refuse("a bundle cannot go to standard output; name a file");
   check_output_file(options.file);
+  check_replaceable(options.file);
   if (const auto reason = why_untrusted(resolve_cache_folder(common.cache_dir).value()))
     refuse("cannot export: {}", *reason);
   Selection selection(common);

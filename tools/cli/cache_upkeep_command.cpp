@@ -5,6 +5,7 @@
 #include "compiler/cache_pruning.h"
 #include "support/error.h"
 #include "tools/cli/common_options.h"
+#include "tools/cli/layer_check.h"
 #include "tools/cli/text_table.h"
 #include "tools/cli/tune/stored.h"
 
@@ -16,6 +17,7 @@ constexpr std::string_view kEntryRemedy =
     "they are needed";
 constexpr std::string_view kTuningRemedy =
     "pruning keeps tuning results: replace a damaged one with `kernelgen tune`, or delete its file";
+constexpr std::string_view kLayerRemedy = "replace that layer, or take it out of KERNELGEN_CACHE_PATH";
 constexpr std::string_view kUnreadableRemedy = "check the type and the permissions of each file that cannot be read";
 
 // A damaged file does not say what its target was, and tables never do.
@@ -64,6 +66,11 @@ Report cache_verify_command(const CommonOptions& common) {
     read_listed(file);
     verification.add(file, kTuningRemedy);
   }
+  for (const CheckedLayer& layer : check_layers()) {
+    verification.add({.path = layer.path, .damage = layer.problem.value_or(""), .readable = true}, kLayerRemedy);
+  }
+  std::error_code ignored;
+  if (!std::filesystem::exists(folder, ignored)) common.log.notice(formatted("{} does not exist", folder));
   return verification.report(folder);
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "compiler/cache_folder.h"
+#include "specs/json_text.h"
 #include "support/error.h"
 #include "support/files.h"
 
@@ -85,6 +86,7 @@ std::string read_standard_input() {
   while (const ssize_t count = ::read(STDIN_FILENO, piece.data(), piece.size())) {
     if (count < 0) refuse("cannot read standard input: {}", std::strerror(errno));
     bytes.append(piece.data(), count);
+    if (bytes.size() >= kJsonBytesToRead) break;
   }
   return bytes;
 }
@@ -173,7 +175,7 @@ std::string cache_folder(const CommonOptions& common) {
 std::string read_argument(const std::string& argument) {
   if (argument == "-") return read_standard_input();
   try {
-    return read_file(argument);
+    return read_file(argument, kJsonBytesToRead);
   } catch (const Error& error) {
     refuse("{}", error.what());
   }

@@ -4,6 +4,7 @@
 #include "support/error.h"
 #include "tools/cli/common_options.h"
 #include "tools/cli/destinations.h"
+#include "tools/cli/layer_check.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -23,6 +24,7 @@ class Examination {
     examine_target();
     examine_nvrtc();
     examine_cache();
+    examine_layers();
     report_.json.set("ok", report_.failures.empty());
     return report_;
   }
@@ -106,6 +108,18 @@ class Examination {
       add_line("cache folder", path + " (writable)");
     });
     if (!writable && compiles_) report_.failures.emplace_back("without a cache folder, every process compiles afresh");
+  }
+
+  void examine_layers() {
+    std::vector<JsonObject> listed;
+    for (const auto& [path, problem] : check_layers()) {
+      listed.push_back(JsonObject().set("path", path).set("usable", !problem));
+      add_line("cache layer", formatted("{} ({})", path, problem.value_or("sound")));
+      if (!problem) continue;
+      listed.back().set("problem", *problem);
+      report_.failures.push_back(formatted("{}, in KERNELGEN_CACHE_PATH, cannot be used whole", path));
+    }
+    report_.json.set("layers", listed);
   }
 
   const CommonOptions& common_;

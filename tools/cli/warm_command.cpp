@@ -74,7 +74,9 @@ Outcomes obtain_all(const CommonOptions& common, const WarmOptions& options, Ker
     try {
       outcomes[index] = cache.obtain(job.kernel.source, *job.target, driver_versions.at(job.target));
     } catch (const Error& error) {
-      if (!options.dry_run || error.kind() != ErrorKind::kNotCached) throw;
+      if (error.kind() != ErrorKind::kNotCached) throw;
+      if (!options.dry_run)
+        fail(error.kind(), "{}. Run this again without --no-compile or KERNELGEN_NO_COMPILE", error.what());
     }
     const std::lock_guard lock(mutex);
     if (common.progress) common.progress(++done, jobs.size());
@@ -101,8 +103,13 @@ std::vector<std::string> emit_specs(const fs::path& folder, const WarmRequests& 
     }
   }
   std::vector<std::string> files;
-  for (const auto& [file, wanted] : by_file)
+  for (const auto& [file, wanted] : by_file) {
     check_not_an_input("--emit-specs", files.emplace_back(file), requests.files_read);
+    std::error_code absent;
+    if (fs::exists(file, absent) && read_argument(file) != wanted->json) {
+      refuse("--emit-specs would replace {}, which differs; delete it, or name another folder", file);
+    }
+  }
   std::error_code left_to_the_write;
   fs::create_directories(folder, left_to_the_write);
   for (const auto& [file, wanted] : by_file) write_file_atomically(file, wanted->json);

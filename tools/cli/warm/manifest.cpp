@@ -118,6 +118,7 @@ Manifest::Entry read_spec_or_path(const Node& node, std::vector<WarmShape> shape
 }
 
 Manifest::Entry read_entry(const Node& node, const std::vector<WarmShape>& shapes) {
+  if (node.value().contains("model_type")) refuse("{}: a model's config must be listed by its path", node.place());
   if (!node.value().is_object() || node.value().contains("op")) return read_spec_or_path(node, shapes);
   node.allow_only({"spec", "shapes"});
   return read_spec_or_path(node.at("spec"), with_shapes_of(node, shapes));
@@ -147,7 +148,7 @@ Manifest Manifest::parse(std::string_view bytes, std::string_view origin) {
 }
 
 Document kind_of_document(std::string_view bytes, std::string_view origin) {
-  const json document = parse_json(bytes, origin);
+  const json document = parse_json(bytes, origin, Dialect::kPython);
   if (document.contains("op")) return Document::kSpec;
   if (document.contains("model_type") || document.contains("text_config")) return Document::kModelConfig;
   if (document.contains("specs")) return Document::kManifest;
