@@ -55,6 +55,7 @@ ATTENTION = Operator(
         Case(PAGED, decode(32_768)),
         Case(PAGED, decode(2048, batch=4)),
         Case(PAGED, decode(4096, batch=32)),
+        Case(PAGED, decode(8192, batch=64)),
         Case(PAGED, decode(2048, batch=256)),
         Case(NARROW, decode(4096, batch=32)),
         Case(WIDE, decode(4096, batch=32)),
