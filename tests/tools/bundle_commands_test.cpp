@@ -44,9 +44,9 @@ class Bundles : public TuneTest {
 
 TEST_F(Bundles, ExportReplacesOnlyABundle) {
   result_of("cache import fixture");
-  const std::string spec = read_file(folder / "merge.json");
+  const std::string before = read_file(folder / "merge.json");
   expect_failure(2, "cache export merge.json", "is not a bundle");
-  EXPECT_EQ(read_file(folder / "merge.json"), spec);
+  EXPECT_EQ(read_file(folder / "merge.json"), before);
   result_of("cache export fixture");
 }
 
