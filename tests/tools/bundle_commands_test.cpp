@@ -171,13 +171,13 @@ TEST_F(Bundles, ADefaultFolderThatOthersCanWriteIsNotExported) {
 }
 
 TEST_F(Bundles, AFailedExportLeavesTheOldFile) {
-  write_file_atomically(folder / "out", "old");
+  write_file_atomically(folder / "out", fixture);
   expect_failure(2, "cache export out --cache-dir a", "there is nothing to export");
   result_of("cache import fixture --cache-dir a");
   expect_failure(1, "cache export out --cache-dir a", "File too large", "prlimit --fsize=1000");
   expect_failure(2, "cache export absent/out --cache-dir a", "cannot write absent/out");
   expect_failure(2, "cache export - --cache-dir a", "name a file");
-  EXPECT_EQ(read_file(folder / "out"), "old");
+  EXPECT_EQ(read_file(folder / "out"), fixture);
 }
 
 }  // namespace
