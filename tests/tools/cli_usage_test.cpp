@@ -40,7 +40,7 @@ TEST_F(CliUsage, PrintsItsVersionAndHelp) {
 }
 
 TEST_F(CliUsage, WrongUsageIsNamed) {
-  expect_refusal("", "a command is needed: compile, run");
+  expect_refusal("", "a command is needed: compile, warm, run");
   expect_refusal("cache", "a command is needed: list, stats");
   expect_refusal("compiel spec.json", R"(did you mean "compile"?)");
   expect_refusal("run spec.json --chekc", R"(did you mean "--check"?)");
