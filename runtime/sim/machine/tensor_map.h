@@ -19,6 +19,7 @@ struct TensorMap {
   U8 rank = 0;
   U8 swizzle_bytes = 0;  // 16 for none
   bool fills_with_nan = false;
+  std::array<U8, 14> unused{};  // so that equal maps have equal bytes
 
   U32 element_bytes() const { return static_cast<U32>(strides[0]); }
   U32 box_row_bytes() const { return box[0] * element_bytes(); }
