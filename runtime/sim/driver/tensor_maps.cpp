@@ -43,7 +43,8 @@ U64 multiple_of(std::string_view what, U64 value, U64 step) {
 void check_device_and_place(const CUtensorMap* place) {
   const Target& target = current_device().target;
   if (target.capability < 90) fault(CUDA_ERROR_NOT_SUPPORTED, "tensor maps need sm_90, but this is {}", target.name);
-  multiple_of("its own address", device_address(&required(place)), 64);
+  multiple_of("its own address", device_address(place), 64);
+  required(reinterpret_cast<const std::byte*>(place));
 }
 
 void set_tensor(TensorMap& map, const cuuint64_t* sizes, const cuuint64_t* strides) {

@@ -38,7 +38,11 @@ inline constexpr FloatFormat kE5m2{5, 2};
 inline constexpr FloatFormat kE4m3{4, 3, false};
 
 // A GPU has one NaN, where hosts differ in the payloads that they pass on.
-inline float canonical(float value) { return std::isnan(value) ? std::bit_cast<float>(0x7fff'ffff) : value; }
+// The test is on the bits, since Clang drops isnan's choice after a square root.
+inline float canonical(float value) {
+  const int bits = std::bit_cast<int>(value);
+  return std::bit_cast<float>((bits & 0x7fff'ffff) > 0x7f80'0000 ? 0x7fff'ffff : bits);
+}
 inline double canonical(double value) { return std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value; }
 
 // The conversions of inner loops, free of branches so that they vectorise. They ignore bits above the format's.
