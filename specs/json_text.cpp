@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/files.h"
 
 namespace kernelgen {
 namespace {
@@ -160,6 +161,14 @@ class Document {
 };
 
 }  // namespace
+
+std::string read_json_file(const std::filesystem::path& file) {
+  try {
+    return read_file(file, kJsonBytesToRead);
+  } catch (const Error& error) {
+    refuse("{}", error.what());
+  }
+}
 
 json parse_json(std::string_view bytes, std::string_view origin, Dialect dialect) {
   if (bytes.size() >= kJsonBytesToRead) refuse("{}: is too long; the limit is 16 MiB", origin);

@@ -1,13 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
+#include <string>
 #include <string_view>
 
 namespace kernelgen {
 
 // Reading this much is enough to parse a file, or to know that it is too long.
 inline constexpr std::size_t kJsonBytesToRead = (16 << 20) + 1;
+
+// A file that cannot be read is bad input, whatever the reason.
+std::string read_json_file(const std::filesystem::path& file);
 
 // Python writes NaN and Infinity bare. They become strings, which no numeric field takes.
 enum class Dialect : std::uint8_t { kPlain, kPython };

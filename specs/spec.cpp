@@ -6,7 +6,6 @@
 #include "specs/json_text.h"
 #include "specs/spec_fields.h"
 #include "support/error.h"
-#include "support/files.h"
 
 namespace kernelgen {
 namespace {
@@ -45,13 +44,7 @@ Spec parse_spec(std::string_view json_bytes, std::string_view origin) {
 }
 
 Spec read_spec(const std::filesystem::path& file) {
-  std::string bytes;
-  try {
-    bytes = read_file(file, kJsonBytesToRead);
-  } catch (const Error& error) {
-    refuse("{}", error.what());
-  }
-  Spec spec = parse_spec(bytes, file.string());
+  Spec spec = parse_spec(read_json_file(file), file.string());
   spec.file = lasting_path(file);
   return spec;
 }

@@ -14,7 +14,6 @@
 #include "compiler/cache_folder.h"
 #include "specs/json_text.h"
 #include "support/error.h"
-#include "support/files.h"
 
 namespace kernelgen::cli {
 namespace {
@@ -173,12 +172,7 @@ std::string cache_folder(const CommonOptions& common) {
 }
 
 std::string read_argument(const std::string& argument) {
-  if (argument == "-") return read_standard_input();
-  try {
-    return read_file(argument, kJsonBytesToRead);
-  } catch (const Error& error) {
-    refuse("{}", error.what());
-  }
+  return argument == "-" ? read_standard_input() : read_json_file(argument);
 }
 
 NamedSpec load_spec(const std::string& argument) {
