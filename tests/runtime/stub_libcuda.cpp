@@ -79,6 +79,15 @@ CUresult launch(CUfunction function, unsigned, unsigned, unsigned, unsigned, uns
   return state().launch_result;
 }
 
+CUresult allocate_pinned(void** memory, std::size_t bytes, unsigned /*flags*/) {
+  return give(memory, ::operator new(bytes));
+}
+
+CUresult free_pinned(void* memory) {
+  ::operator delete(memory);
+  return CUDA_SUCCESS;
+}
+
 CUresult unsupported() { return CUDA_ERROR_NOT_SUPPORTED; }
 
 template <class Function>
@@ -94,6 +103,9 @@ void* function_named(std::string_view name) {
       {"cuDeviceGetCount", erased(+[](int* count) { return give(count, state().gpus.size()); })},
       {"cuStreamIsCapturing",
        erased(+[](CUstream, CUstreamCaptureStatus* status) { return give(status, CU_STREAM_CAPTURE_STATUS_NONE); })},
+      {"cuThreadExchangeStreamCaptureMode", erased(+[](CUstreamCaptureMode*) { return CUDA_SUCCESS; })},
+      {"cuMemHostAlloc", erased(allocate_pinned)},
+      {"cuMemFreeHost", erased(free_pinned)},
       {"cuDeviceGet", erased(get_device)},
       {"cuDeviceGetName", erased(get_name)},
       {"cuDeviceGetAttribute", erased(get_attribute)},

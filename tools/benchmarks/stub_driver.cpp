@@ -42,6 +42,13 @@ Driver stub_driver() {
   };
   driver.mapping_granularity = [](std::size_t* bytes, auto...) { return answer(bytes, 2 << 20); };
   driver.memory_allocate = [](CUdeviceptr* address, std::size_t) { return answer(address, CUdeviceptr{1} << 36); };
+  driver.host_allocate = [](void** memory, std::size_t bytes, unsigned) {
+    return answer(memory, ::operator new(bytes));
+  };
+  driver.host_free = [](void* memory) {
+    ::operator delete(memory);
+    return CUDA_SUCCESS;
+  };
   driver.address_reserve = [](CUdeviceptr* address, auto...) { return answer(address, CUdeviceptr{1} << 44); };
   driver.launch_kernel = stub_launch_kernel;
   driver.launch_kernel_ex = [](const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {

@@ -60,6 +60,25 @@ void deallocate(CUdeviceptr address) {
   ::operator delete(host_pointer(address), kAllocationAlignment);
 }
 
+void allocate_pinned(void** memory, std::size_t bytes, unsigned flags) {
+  required(memory);
+  CUdeviceptr address = 0;
+  allocate(&address, bytes);
+  *memory = host_pointer(address);
+  if ((flags & CU_MEMHOSTALLOC_DEVICEMAP) == 0) return;
+  const std::lock_guard lock(the<AddressSpace>().mutex);
+  the<AddressSpace>().shared_with_host[address] = {address, address + bytes};
+}
+
+void free_pinned(void* memory) {
+  forbid_during_capture("freeing memory");
+  {
+    const std::lock_guard lock(the<AddressSpace>().mutex);
+    the<AddressSpace>().shared_with_host.erase(device_address(memory));
+  }
+  deallocate(device_address(memory));
+}
+
 }  // namespace
 
 std::vector<AddressRange> backed_parts(AddressRange range) {
@@ -84,6 +103,15 @@ std::vector<Region> driver_regions() {
   return regions;
 }
 
+std::vector<Region> regions_shared_with_host() {
+  auto& space = the<AddressSpace>();
+  const std::lock_guard lock(space.mutex);
+  std::vector<Region> regions;
+  regions.reserve(space.shared_with_host.size());
+  for (const auto& [begin, range] : space.shared_with_host) regions.push_back({"pinned memory", range, true, {range}});
+  return regions;
+}
+
 void check_fits_in_memory(U64 bytes) {
   const U64 installed = static_cast<U64>(sysconf(_SC_PHYS_PAGES)) * static_cast<U64>(sysconf(_SC_PAGESIZE));
   if (bytes > installed) fault(CUDA_ERROR_OUT_OF_MEMORY, "{} bytes are more than the host's {}", bytes, installed);
@@ -92,6 +120,8 @@ void check_fits_in_memory(U64 bytes) {
 void add_memory_functions(Driver& driver) {
   driver.memory_allocate = entry_point<allocate>;
   driver.memory_free = entry_point<deallocate>;
+  driver.host_allocate = entry_point<allocate_pinned>;
+  driver.host_free = entry_point<free_pinned>;
 }
 
 }  // namespace kernelgen::sim

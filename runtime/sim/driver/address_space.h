@@ -16,12 +16,13 @@ struct AddressSpace {
   struct Mapping {
     AddressRange range;
     std::shared_ptr<const PhysicalMemory> memory;
-    bool accessible = false;
+    bool accessible = false;  // to kernels and copies
   };
 
   std::mutex mutex;
   // Each by its first address.
   std::map<U64, AddressRange> allocations;
+  std::map<U64, AddressRange> shared_with_host;  // the allocations that are pinned and mapped for the device
   std::map<U64, AddressRange> reservations;
   std::map<U64, Mapping> mappings;
 };
@@ -31,6 +32,9 @@ std::vector<AddressRange> backed_parts(AddressRange range);
 
 // Every allocation and reservation.
 std::vector<Region> driver_regions();
+
+// The pinned memory that is mapped for the device, which no launch needs to declare.
+std::vector<Region> regions_shared_with_host();
 
 // Faults unless the host could hold this much.
 void check_fits_in_memory(U64 bytes);

@@ -32,6 +32,7 @@ constexpr auto kErrorTexts = std::to_array<std::pair<CUresult, const char*>>({
     {CUDA_ERROR_NOT_SUPPORTED, "not supported"},
     {CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "not allowed during stream capture"},
     {CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "the capture was invalidated"},
+    {CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "a capture waited for work outside it"},
     {CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the legacy stream was used during stream capture"},
     {CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "another thread began the capture"},
     {CUDA_ERROR_CAPTURED_EVENT, "the event was recorded during stream capture"},

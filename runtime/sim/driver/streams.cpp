@@ -29,6 +29,9 @@ struct Event {
   std::atomic<bool> captured = false;
 };
 
+// It says which captures may forbid this thread's calls.
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
 struct Capture {
   Stream stream;
   CUstreamCaptureMode mode;
@@ -39,6 +42,7 @@ struct Capture {
   bool is_strict_for_this_thread() const {
     return mode != CU_STREAM_CAPTURE_MODE_RELAXED && thread == std::this_thread::get_id();
   }
+  bool forbids_waiting() const { return thread_mode != CU_STREAM_CAPTURE_MODE_RELAXED && is_strict_for_this_thread(); }
 };
 
 // Each thread has its own stream behind the one handle CU_STREAM_PER_THREAD.
@@ -114,10 +118,15 @@ void destroy_stream(CUstream stream) {
 
 void synchronize_stream(CUstream stream) {
   check_usable(stream);
-  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "synchronising a stream",
-                      [&](StreamKey key, const Capture& capture) {
-                        return key == key_of(stream) || capture.is_strict_for_this_thread();
-                      });
+  invalidate_captures(
+      CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "synchronising a stream",
+      [&](StreamKey key, const Capture& capture) { return key == key_of(stream) || capture.forbids_waiting(); });
+}
+
+void get_stream_id(CUstream stream, unsigned long long* id) {
+  resolve(stream);
+  required(id) = stream == CU_STREAM_PER_THREAD ? std::hash<std::thread::id>{}(std::this_thread::get_id())
+                                                : std::bit_cast<U64>(is_legacy(stream) ? CU_STREAM_LEGACY : stream);
 }
 
 void synchronize_context() {
@@ -162,6 +171,8 @@ void end_capture(CUstream stream, CUgraph* graph) {
   *graph = the<Graphs>().add(std::make_shared<const Graph>(std::move(capture.graph)));
 }
 
+void exchange_capture_mode(CUstreamCaptureMode* mode) { std::swap(required(mode), thread_mode); }
+
 void instantiate_graph(CUgraphExec* executable, CUgraph graph, unsigned long long /*flags*/) {
   required(executable) = the<Executables>().add(the<Graphs>().get(graph));
 }
@@ -190,8 +201,20 @@ void record_event(CUevent event, CUstream stream) {
 void synchronize_event(CUevent event) {
   const bool captured = the<Events>().get(event)->captured;
   invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "synchronising an event",
-                      [](StreamKey, const Capture& capture) { return capture.is_strict_for_this_thread(); });
+                      [](StreamKey, const Capture& capture) { return capture.forbids_waiting(); });
   if (captured) fault(CUDA_ERROR_CAPTURED_EVENT, "the event was recorded during stream capture");
+}
+
+// A captured event would draw the stream into its capture, which is not simulated.
+void wait_for_event(CUstream stream, CUevent event, unsigned /*flags*/) {
+  check_usable(stream);
+  const bool captured = the<Events>().get(event)->captured;
+  const bool capturing = add_to_capture(stream, [] {});
+  if (captured && !capturing)
+    fault(CUDA_ERROR_NOT_SUPPORTED, "a capture that spreads to another stream is not simulated");
+  if (captured) return;
+  invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "waiting for work outside the capture",
+                      [&](StreamKey key, const Capture&) { return key == key_of(stream); });
 }
 
 void get_elapsed_time(float* /*milliseconds*/, CUevent /*start*/, CUevent /*end*/) {
@@ -210,7 +233,8 @@ void submit(CUstream stream, const Work& work) {
 
 void forbid_during_capture(std::string_view action) {
   invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, action, [](StreamKey, const Capture& capture) {
-    return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL || capture.is_strict_for_this_thread();
+    return capture.forbids_waiting() ||
+           (capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == CU_STREAM_CAPTURE_MODE_GLOBAL);
   });
 }
 
@@ -219,9 +243,12 @@ void add_stream_functions(Driver& driver) {
   driver.stream_destroy = entry_point<destroy_stream>;
   driver.context_synchronize = entry_point<synchronize_context>;
   driver.stream_synchronize = entry_point<synchronize_stream>;
+  driver.stream_get_id = entry_point<get_stream_id>;
+  driver.stream_wait_event = entry_point<wait_for_event>;
   driver.stream_is_capturing = entry_point<get_capture_status>;
   driver.stream_begin_capture = entry_point<begin_capture>;
   driver.stream_end_capture = entry_point<end_capture>;
+  driver.exchange_capture_mode = entry_point<exchange_capture_mode>;
   driver.graph_instantiate = entry_point<instantiate_graph>;
   driver.graph_launch = entry_point<launch_graph>;
   driver.graph_destroy = entry_point<destroy_graph>;
@@ -229,6 +256,7 @@ void add_stream_functions(Driver& driver) {
   driver.event_create = entry_point<create_event>;
   driver.event_destroy = entry_point<destroy_event>;
   driver.event_record = entry_point<record_event>;
+  driver.event_query = entry_point<synchronize_event>;  // all work is done by the time that anyone asks
   driver.event_synchronize = entry_point<synchronize_event>;
   driver.event_elapsed_time = entry_point<get_elapsed_time>;
 }

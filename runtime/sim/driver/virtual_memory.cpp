@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <system_error>
 
@@ -75,11 +76,12 @@ struct PhysicalMemory {
 
   FilePart part;
   U64 bytes;
+  std::atomic<bool> closed_to_kernels = false;
 };
 
 namespace {
 
-using PhysicalHandles = HandleTable<CUmemGenericAllocationHandle, const PhysicalMemory>;
+using PhysicalHandles = HandleTable<CUmemGenericAllocationHandle, PhysicalMemory>;
 
 AddressRange granular_range(U64 address, U64 bytes) {
   if (bytes == 0 || (address | bytes) % kGranularity != 0 || address + bytes < address) {
@@ -153,7 +155,7 @@ void create_physical(CUmemGenericAllocationHandle* handle, std::size_t bytes, co
   required(properties);
   forbid_during_capture("allocating memory");
   check_fits_in_memory(granular_range(0, bytes).size());
-  const auto memory = std::make_shared<const PhysicalMemory>(bytes);
+  const auto memory = std::make_shared<PhysicalMemory>(bytes);
   if (bytes <= kMaxPoisonedBytes) {
     std::byte* view = memory->map(nullptr, bytes, PROT_READ | PROT_WRITE);
     poison({view, bytes});
@@ -163,6 +165,10 @@ void create_physical(CUmemGenericAllocationHandle* handle, std::size_t bytes, co
 }
 
 void release_physical(CUmemGenericAllocationHandle handle) { the<PhysicalHandles>().remove(handle); }
+
+void keep_kernels_out(CUmemGenericAllocationHandle handle) {
+  the<PhysicalHandles>().get(handle)->closed_to_kernels = true;
+}
 
 void map(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
          unsigned long long /*flags*/) {
@@ -199,7 +205,10 @@ void set_access(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* d
   const std::vector<U64> starts = mappings_covering(space, granular_range(address, bytes));
   check_system_call(mprotect(host_pointer(address), bytes, accessible ? PROT_READ | PROT_WRITE : PROT_NONE) == 0,
                     "set access");
-  for (const U64 start : starts) space.mappings[start].accessible = accessible;
+  for (const U64 start : starts) {
+    AddressSpace::Mapping& mapping = space.mappings[start];
+    mapping.accessible = accessible && !mapping.memory->closed_to_kernels;
+  }
 }
 
 }  // namespace
@@ -210,6 +219,7 @@ void add_virtual_memory_functions(Driver& driver) {
   driver.mapping_granularity = entry_point<get_granularity>;
   driver.physical_create = entry_point<create_physical>;
   driver.physical_release = entry_point<release_physical>;
+  driver.keep_kernels_out = entry_point<keep_kernels_out>;
   driver.memory_map = entry_point<map>;
   driver.memory_unmap = entry_point<unmap>;
   driver.memory_set_access = entry_point<set_access>;

@@ -1,6 +1,7 @@
 // Launches, copies and memsets. Each looks at the memory map when it runs, which for a graph is at every replay.
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "runtime/sim/driver/address_space.h"
@@ -46,6 +47,7 @@ void submit_after_poisoning(CUstream stream, const Work& work) {
 std::vector<Region> reachable_regions(std::vector<Region> declared) {
   if (declared.empty()) return driver_regions();
   for (Region& region : declared) region.backed = backed_parts(region.range);
+  std::ranges::move(regions_shared_with_host(), std::back_inserter(declared));
   return declared;
 }
 
