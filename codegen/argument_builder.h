@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -9,12 +10,19 @@
 
 #include "codegen/launch_block.h"
 #include "support/error.h"
+#include "templates/primitives/fault_record.cuh"
 #include "templates/primitives/head_tensor.cuh"
 #include "templates/primitives/tensor_map.cuh"
 
 namespace kernelgen {
 
 static_assert(sizeof(kg::TensorMap) == kTensorMapBytes);
+
+// A bound on what a call's audit has to do. Only the device knows how much of it there is.
+struct AuditWork {
+  std::int64_t sequences;
+  std::int64_t segments = 0;  // of kg::kAuditSegment entries
+};
 
 // Fills in a kernel's argument, and remembers which of its members are addresses or tensor maps.
 template <class Params>
@@ -65,6 +73,27 @@ class ArgumentBuilder {
   void bind_workspace(unsigned long long& member, std::uint64_t offset) {
     member = offset;
     add_slot(member, AddressSlot::kWorkspace);
+  }
+
+  void bind_faults(kg::FaultSink& member, std::string_view op) {
+    add_slot(member.record, AddressSlot::kFaultRecord);
+    std::memcpy(&member.op, op.data(), std::min(op.size(), sizeof member.op));
+  }
+
+  // Makes the next launch the one that audits the call, and gives the blocks to add to its grid.
+  int bind_audit(kg::Audit& member, std::string_view op, const TensorLayout& output, AuditWork work, int threads,
+                 int sm_count) {
+    constexpr std::int64_t kMostWarpsPerSm = 16;
+    constexpr std::int64_t kWarpZeroBytes = 64 << 10;
+    bind_faults(member.faults, op);
+    member.zeroes_output = output.zero_padding;
+    std::int64_t warps = std::max(kg::ceil_div<std::int64_t>(work.sequences, kg::kWarpSize), work.segments);
+    if (output.zero_padding) {
+      const auto [first, end] = output.byte_span();
+      warps = std::max(warps, (end - first) / kWarpZeroBytes);
+    }
+    warps = std::clamp<std::int64_t>(warps, 1, kMostWarpsPerSm * sm_count);
+    return member.blocks = kg::ceil_div(static_cast<int>(warps), threads / kg::kWarpSize);
   }
 
   // The map starts at the tensor's first element. Like an address, it stays zero for a tensor that the call left out.

@@ -27,7 +27,8 @@ PackedArgument read_argument(ByteReader& reader, std::size_t tensor_count) {
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) {
     const auto slot = reader.get<AddressSlot>();
     const bool fits = slot.offset + sizeof(std::uint64_t) <= argument.bytes.size();
-    const bool known = slot.source < tensor_count || slot.source == AddressSlot::kWorkspace;
+    const bool known = slot.source < tensor_count || slot.source == AddressSlot::kWorkspace ||
+                       slot.source == AddressSlot::kFaultRecord;
     if (!fits || !known) fail(ErrorKind::kIo, "a stored address slot is out of range");
     argument.slots.push_back(slot);
   }

@@ -15,7 +15,7 @@
 namespace kernelgen {
 
 // Part of the key of stored launch blocks. Raise it whenever a planner or the layout of a block changes.
-inline constexpr int kPlannerVersion = 3;
+inline constexpr int kPlannerVersion = 4;
 
 inline constexpr std::size_t kMaxArgumentBytes = 2048;
 inline constexpr std::size_t kWorkspaceAlignment = 256;
@@ -33,9 +33,10 @@ struct Machine {
 // At launch, an address is written to the 64 bits at this place in the argument.
 struct AddressSlot {
   static constexpr std::uint32_t kWorkspace = kMaxTensors;
+  static constexpr std::uint32_t kFaultRecord = kMaxTensors + 1;
 
   std::uint32_t offset;
-  std::uint32_t source;  // a tensor's position in the signature, or kWorkspace
+  std::uint32_t source;  // a tensor's position in the signature, or one of the two above
   std::uint64_t addend;  // to the source's address
 
   bool operator==(const AddressSlot&) const = default;

@@ -59,6 +59,19 @@ BoundCall::BoundCall(const Signature& signature, const kernelgen_call& call)
     }
     bind(position, *tensor);
   }
+  for (std::uint64_t bits = call.zero_padding; bits != 0; bits &= bits - 1)
+    ask_for_zero_padding(std::countr_zero(bits));
+}
+
+void BoundCall::ask_for_zero_padding(std::size_t argument) {
+  if (argument >= positions_.size()) {
+    refuse("zero_padding has bit {} set, but the call has {} arguments", argument, positions_.size());
+  }
+  const std::size_t position = position_of_argument(argument);
+  if (signature_[position].role != TensorRole::kOutput) {
+    refuse("zero_padding has bit {} set, but {} is no output", argument, signature_[position].name);
+  }
+  shape_.tensors[position].zero_padding = shape_.tensors[position].given();
 }
 
 void BoundCall::bind(std::size_t position, const kernelgen_tensor& tensor) {

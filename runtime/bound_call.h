@@ -50,6 +50,7 @@ class BoundCall {
 
  private:
   void bind(std::size_t position, const kernelgen_tensor& tensor);
+  void ask_for_zero_padding(std::size_t argument);
 
   const Signature& signature_;
   kernelgen_device device_;

@@ -141,6 +141,10 @@ kernelgen_status kernelgen_context_counters(const kernelgen_context* context, ke
   });
 }
 
+kernelgen_status kernelgen_context_check(const kernelgen_context* context) {
+  return guarded([&] { required(context, "context")->engine->faults().check(); });
+}
+
 kernelgen_status kernelgen_operator_from_json(kernelgen_context* context, const char* json, size_t length,
                                               kernelgen_operator** op) {
   return kernelgen::load_operator(context, op, [&] { return kernelgen::parse_spec({required(json, "json"), length}); });

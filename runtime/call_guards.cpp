@@ -22,7 +22,8 @@ void check_call_metadata(const Spec& spec, const BoundCall& call, const Driver& 
         driver.copy_to_host_async(copies[position].data(), call.address(position) + first, end - first, stream),
         "reading the metadata back");
   }
-  driver.check(driver.stream_synchronize(stream), "reading the metadata back");
+  // The simulator has done all earlier work by now, and a wait would end another stream's capture.
+  if (!driver.is_simulator()) driver.check(driver.stream_synchronize(stream), "reading the metadata back");
   spec.check_metadata(HostMetadata(CallView(spec.signature, call.shape()), data));
 }
 

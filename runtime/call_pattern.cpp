@@ -20,7 +20,10 @@ CallPattern::HintRange::HintRange(std::uint32_t bucket)
     : least(bucket == 0 ? 0 : bucket / 2 + 1), width((bucket == kLargestHintBucket ? INT64_MAX : bucket) - least) {}
 
 CallPattern::CallPattern(const kernelgen_call& call, const BoundCall& bound)
-    : argument_count_(call.argument_count), max_q_len_(bound.shape().max_q_len), max_kv_len_(bound.shape().max_kv_len) {
+    : argument_count_(call.argument_count),
+      zero_padding_(call.zero_padding),
+      max_q_len_(bound.shape().max_q_len),
+      max_kv_len_(bound.shape().max_kv_len) {
   arguments_.reserve(call.argument_count);
   for (const auto& [name, tensor] : std::span(call.arguments, call.argument_count)) {
     const std::size_t position = bound.position_of_argument(arguments_.size());
@@ -64,7 +67,8 @@ inline bool CallPattern::Argument::has_layout_of(const kernelgen_tensor& other) 
 }
 
 bool CallPattern::matches(const kernelgen_call& call, CallAddresses& addresses) const {
-  if (call.argument_count != argument_count_ || call.arguments == nullptr) return false;
+  if (call.argument_count != argument_count_ || call.arguments == nullptr || call.zero_padding != zero_padding_)
+    return false;
   if (!max_q_len_.holds(call.max_q_len) || !max_kv_len_.holds(call.max_kv_len)) return false;
   addresses[AddressSlot::kWorkspace] = reinterpret_cast<std::uintptr_t>(call.workspace);
   const kernelgen_argument* next = call.arguments;

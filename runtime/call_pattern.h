@@ -46,6 +46,7 @@ class CallPattern {
   };
 
   std::size_t argument_count_;
+  std::uint64_t zero_padding_;
   HintRange max_q_len_;
   HintRange max_kv_len_;
   std::vector<Argument> arguments_;

@@ -49,6 +49,7 @@ DeviceProgram::DeviceProgram(Engine& engine, std::shared_ptr<const TunedSpec> tu
       spec_(tuned_->spec()),
       driver_(*device.driver),
       context_id_(context_id),
+      faults_(engine.faults().of(driver_, context_id)),
       properties_(properties_of(device)),
       target_(tuned_->target()),
       kernels_(tuned_->kernels()),

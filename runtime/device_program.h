@@ -35,6 +35,7 @@ class DeviceProgram {
 
   Machine machine() const { return {target_, properties_.sm_count}; }
   bool is_tuned() const { return !tuned_->tuning().empty(); }
+  FaultLog faults() const { return faults_; }
 
   // Does no I/O.
   Plan plan(const CallShape& shape) const;
@@ -57,6 +58,7 @@ class DeviceProgram {
   const Spec& spec_;
   const Driver& driver_;
   std::uint64_t context_id_;
+  FaultLog faults_;
   DeviceProperties properties_;
   const Target& target_;
   std::vector<GeneratedKernel> kernels_;

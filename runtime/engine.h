@@ -9,6 +9,7 @@
 
 #include "compiler/kernel_cache.h"
 #include "runtime/device.h"
+#include "runtime/fault_log.h"
 #include "runtime/tuning_store.h"
 #include "specs/spec.h"
 
@@ -18,9 +19,9 @@ class LoadedOperator;
 
 struct EngineOptions {
   KernelCacheOptions cache;
-  const Target* target = nullptr;  // null: each GPU's own, and the default target on the simulator
-  int sm_count = 0;                // of the simulated GPU; 0: that of the target's usual card
-  bool check_metadata = false;
+  const Target* target = nullptr;      // null: each GPU's own, and the default target on the simulator
+  int sm_count = 0;                    // of the simulated GPU; 0: that of the target's usual card
+  bool check_metadata = false;         // before each launch on a GPU too, as on the host
   bool portable = false;               // passes over a GPU's `a` target
   const Driver* gpu_driver = nullptr;  // null: the installed driver
 };
@@ -42,11 +43,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const EngineOptions& options() const { return options_; }
   KernelCache& kernels() { return kernels_; }
   TuningStore& tunings() { return tunings_; }
+  FaultLogs& faults() { return faults_; }
 
  private:
   EngineOptions options_;
   KernelCache kernels_;
   TuningStore tunings_{kernels_};
+  FaultLogs faults_;
   Device simulator_;
   std::mutex mutex_;
   std::map<std::string, std::weak_ptr<LoadedOperator>> operators_;  // by canonical spec

@@ -14,7 +14,7 @@ namespace kernelgen {
 // addresses can go into the same bytes.
 class KernelArgument {
  public:
-  explicit KernelArgument(PackedArgument packed);
+  KernelArgument(PackedArgument packed, std::uint64_t fault_record);
   KernelArgument(KernelArgument&&) = default;  // a copy would lose the maps' alignment
 
   // Returns the bytes to launch with. The addresses must have been checked.

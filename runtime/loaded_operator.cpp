@@ -28,7 +28,7 @@ CUstream stream_of(const kernelgen_call& call) { return static_cast<CUstream>(ca
 ReadyLaunch make_ready(const BoundCall& call, DeviceProgram& program, CUstream stream) {
   LaunchBlock block = program.plan(call.shape()).block;
   const std::vector<LoadedKernel> kernels = program.kernels_of(block, stream);
-  return {CallView(call.signature(), call.shape()), std::move(block), kernels};
+  return {CallView(call.signature(), call.shape()), std::move(block), kernels, program.faults()};
 }
 
 }  // namespace
@@ -68,6 +68,7 @@ std::size_t LoadedOperator::workspace_size(kernelgen_device device, const CallLi
 
 inline void LoadedOperator::check_and_launch(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call,
                                              const CallAddresses& addresses) const {
+  ready.check_earlier_launches();
   ready.check_addresses(spec_.signature, addresses, call.workspace_bytes);
   if (engine_->options().check_metadata || driver.is_simulator()) {
     launch_with_guards(ready, driver, call);
@@ -118,9 +119,11 @@ std::size_t LoadedOperator::launch_or_ask_workspace(const kernelgen_call& call) 
 }
 
 void LoadedOperator::launch_with_guards(ReadyLaunch& ready, const Driver& driver, const kernelgen_call& call) const {
-  if (!ready.has_kernels() && !engine_->options().check_metadata) return;
   const BoundCall bound(spec_.signature, call);
-  if (engine_->options().check_metadata) check_call_metadata(spec_, bound, driver, stream_of(call));
+  if (engine_->options().check_metadata || bound.device().type == KERNELGEN_DEVICE_HOST) {
+    check_call_metadata(spec_, bound, driver, stream_of(call));
+  }
+  if (!ready.has_kernels()) return;
   std::optional<SimulatorBounds> bounds;
   if (driver.is_simulator()) bounds.emplace(driver, bound, ready.workspace_bytes());
   ready.launch(driver, bound.addresses(), stream_of(call));
@@ -135,7 +138,7 @@ CallReport LoadedOperator::describe(const kernelgen_call& call) {
   program.load_for(block, stream_of(call));
 
   CallReport report{shape_hash(spec_, program.machine(), bound.shape()), from_disk, block.workspace_bytes,
-                    program.is_tuned()};
+                    program.is_tuned(), program.faults().device_address()};
   for (const KernelLaunch& launch : block.launches) {
     const auto [found, loaded] = program.resident(launch.kernel);
     report.launches.push_back(

@@ -35,7 +35,8 @@ struct CallReport {
   std::string shape_hash;
   bool from_disk;  // whether the launch block was read, not planned
   std::size_t workspace_bytes;
-  bool tuned;  // whether the GPU model has a tuning result that departs from the defaults
+  bool tuned;                  // whether the GPU model has a tuning result that departs from the defaults
+  std::uint64_t fault_record;  // its address on the device
   std::vector<Launch> launches;
 };
 

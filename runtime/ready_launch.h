@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <utility>
 #include <vector>
 
 #include "codegen/launch_block.h"
+#include "runtime/address_rules.h"
 #include "runtime/bound_call.h"
 #include "runtime/driver/driver.h"
+#include "runtime/fault_log.h"
 #include "runtime/kernel_argument.h"
 
 namespace kernelgen {
@@ -25,9 +25,12 @@ struct LoadedKernel {
 class ReadyLaunch {
  public:
   // `kernels` has an entry for each launch of the block.
-  ReadyLaunch(const CallView& call, LaunchBlock block, const std::vector<LoadedKernel>& kernels);
+  ReadyLaunch(const CallView& call, LaunchBlock block, const std::vector<LoadedKernel>& kernels, FaultLog faults);
 
-  void check_addresses(const Signature& signature, const CallAddresses& addresses, std::size_t workspace_bytes) const;
+  void check_addresses(const Signature& signature, const CallAddresses& addresses, std::size_t workspace_bytes) {
+    rules_.check(signature, addresses, workspace_bytes);
+  }
+  void check_earlier_launches() const { faults_.check(); }
   void launch(const Driver& driver, const CallAddresses& addresses, CUstream stream);
 
   bool has_kernels() const { return !steps_.empty(); }
@@ -40,20 +43,11 @@ class ReadyLaunch {
     bool dependent;
     KernelArgument argument;
   };
-  // For each tensor that has elements.
-  struct AddressRule {
-    std::size_t position;
-    std::uint64_t alignment_mask;
-  };
-
-  void add_rules(const CallView& call, const LaunchBlock& block);
-  [[noreturn, gnu::cold]] void refuse_workspace(std::uint64_t address, std::size_t workspace_bytes) const;
 
   std::uint64_t workspace_bytes_;
+  AddressRules rules_;
+  FaultLog faults_;
   std::vector<Step> steps_;
-  std::vector<AddressRule> rules_;  // the written tensors come first
-  std::size_t written_count_ = 0;
-  std::optional<std::pair<std::size_t, std::size_t>> may_coincide_;  // an output, and the input that it may replace
 };
 
 }  // namespace kernelgen

@@ -26,10 +26,11 @@ std::int64_t checked_csr_length(const HostMetadata& metadata, std::int64_t seque
 }
 
 void check_csr_table(const PagedCacheCheck& cache, const HostMetadata& metadata, int page_size) {
-  metadata.check_offsets("kv_indptr", "kv_indices");
   const IndexTensor offsets = metadata["kv_indptr"];
   const IndexTensor pages = metadata["kv_indices"];
   for (std::int64_t sequence = 0; sequence + 1 < offsets.size(); ++sequence) {
+    if (!metadata.has_queries(sequence)) continue;
+    metadata.check_offsets_of(sequence, "kv_indptr", "kv_indices");
     const std::int64_t first = offsets.at(sequence);
     cache.check_pages(
         sequence, checked_csr_length(metadata, sequence, page_size),
@@ -52,7 +53,9 @@ void AttentionSpec::check_metadata(const HostMetadata& metadata) const {
   metadata.check_offsets("cu_seqlens_q", "q");
   if (tree_mask) check_tree_sizes(metadata["cu_seqlens_q"]);
   if (!page_size) {
-    metadata.check_offsets("cu_seqlens_k", "k");
+    for (std::int64_t sequence = 0; sequence + 1 < metadata["cu_seqlens_q"].size(); ++sequence) {
+      if (metadata.has_queries(sequence)) metadata.check_offsets_of(sequence, "cu_seqlens_k", "k");
+    }
     return;
   }
   const PagedCacheCheck cache(metadata, "k_cache", *page_size, sliding_window);

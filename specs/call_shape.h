@@ -19,7 +19,8 @@ inline constexpr int kMaxTensors = 32;
 struct TensorLayout {
   DType dtype;
   std::uint8_t rank;  // 0 for a tensor that the call left out
-  std::array<std::uint8_t, 6> reserved;
+  bool zero_padding;  // whether an output's rows outside every sequence get zeros, and are not left as they are
+  std::array<std::uint8_t, 5> reserved;
   std::array<std::int64_t, kMaxRank> sizes;
   std::array<std::int64_t, kMaxRank> strides;  // in elements
 

@@ -55,17 +55,22 @@ class SlotOwners {
   std::unordered_map<std::int64_t, std::int64_t> owners_;
 };
 
-// Returns the column of state_indices that the sequence starts from.
+// Returns the column of state_indices that the sequence starts from. If the slot there is negative, it is padding,
+// and need not be a valid draft. Where num_accepted names no column, the first decides.
 std::int64_t check_draft(const HostMetadata& metadata, std::int64_t sequence, std::int64_t length) {
-  const std::int64_t width = metadata["state_indices"].size(1);
+  const IndexTensor indices = metadata["state_indices"];
+  const std::int64_t width = indices.size(1);
   const std::int64_t accepted = metadata["num_accepted"].at(sequence);
+  const bool names_column = accepted >= 1 && accepted <= width;
+  const std::int64_t start = names_column ? accepted - 1 : 0;
+  if (width != 0 && indices.at(sequence, start) < 0) return start;
   if (length > width) {
     refuse("cu_seqlens gives sequence {} {} tokens, but a row of state_indices has {} slots", sequence, length, width);
   }
-  if (accepted < 1 || accepted > width) {
+  if (!names_column) {
     refuse("num_accepted[{}] is {}, but must be from 1 to {}, the width of state_indices", sequence, accepted, width);
   }
-  return accepted - 1;
+  return start;
 }
 
 }  // namespace

@@ -51,9 +51,11 @@ Signature KvAppendSpec::signature() const {
 void KvAppendSpec::check_metadata(const HostMetadata& metadata) const {
   cache_check(metadata).check_written_slots();
   if (!rope) return;
+  const IndexTensor slots = metadata["slot_mapping"];
   const IndexTensor positions = metadata["positions"];
   const std::int64_t rows = metadata.call()["cos_sin"].sizes[0];
   for (std::int64_t token = 0; token < positions.size(); ++token) {
+    if (slots.at(token) < 0) continue;
     const std::int64_t position = positions.at(token);
     if (position < 0 || position >= rows) refuse("positions[{}] is {}, but cos_sin has {} rows", token, position, rows);
   }

@@ -36,8 +36,16 @@ class HostMetadata {
 
   // Offsets must not decrease, and must lie within the rows of the tensor that they cut up.
   void check_offsets(std::string_view offsets_name, std::string_view rows_name) const;
+  // The same for the two offsets of one sequence.
+  void check_offsets_of(std::int64_t sequence, std::string_view offsets_name, std::string_view rows_name) const;
+
+  // What a sequence with no queries has in the other tensors is never used.
+  bool has_queries(std::int64_t sequence) const;
 
  private:
+  void check_offset_range(std::string_view offsets_name, std::string_view rows_name, std::int64_t first,
+                          std::int64_t end) const;
+
   CallView call_;
   std::span<const std::byte* const> data_;
 };

@@ -20,15 +20,6 @@ TensorSignature latent_cache(const LatentFormat& format, TensorRole role) {
           format.token_alignment()};
 }
 
-void check_positions(const HostMetadata& metadata) {
-  const IndexTensor lengths = metadata["seq_lens"];
-  for_each_listed_position(metadata, [&](auto sequence, auto row, auto column, auto position) {
-    if (position < lengths.at(sequence)) return;
-    refuse("indices[{}, {}] is {}, but the row's sequence has {} tokens (seq_lens[{}])", row, column, position,
-           lengths.at(sequence), sequence);
-  });
-}
-
 }  // namespace
 
 LatentFormat LatentFormat::read(SpecFields& fields) {
@@ -76,8 +67,8 @@ Signature MlaSpec::signature() const {
 
 void MlaSpec::check_metadata(const HostMetadata& metadata) const {
   metadata.check_offsets("cu_seqlens_q", "q");
-  PagedCacheCheck(metadata, "kv_cache", page_size).check_dense_table();
-  if (topk) check_positions(metadata);
+  const PagedCacheCheck cache(metadata, "kv_cache", page_size);
+  topk ? cache.check_listed_positions() : cache.check_dense_table();
 }
 
 MlaAppendSpec MlaAppendSpec::read(SpecFields& fields) {

@@ -36,12 +36,16 @@ class PagedCacheCheck {
   void check_read_slots() const;
   void check_written_slots() const;
 
-  // These two need cu_seqlens_q checked first.
+  // These need cu_seqlens_q checked first.
   void check_dense_table() const;
+  // The same for queries that see only the positions in their row of `indices`.
+  void check_listed_positions() const;
   // Checks the page numbers that a sequence's queries can reach; the others may be anything.
   void check_pages(std::int64_t sequence, std::int64_t length, const PageAt& page_at, const PlaceOf& place_of) const;
 
  private:
+  std::int64_t checked_length(std::int64_t sequence) const;
+  [[noreturn]] void refuse_page(std::string_view place, std::int64_t page, std::int64_t length) const;
   std::int64_t page_count() const { return metadata_.call()[cache_].sizes[0]; }
 
   const HostMetadata& metadata_;

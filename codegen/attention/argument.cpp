@@ -8,7 +8,7 @@ PartsLayout::PartsLayout(const AttentionSpec& spec, std::uint64_t records, std::
       bytes(outputs + rows * spec.v_head_dim * sizeof(float)) {}
 
 AttentionArgument::AttentionArgument(const AttentionSpec& spec, const CallView& call, const BatchSizes& batch)
-    : TiledArgument(call, batch,
+    : TiledArgument(AttentionSpec::kOp, call, batch,
                     spec.inputs().empty() ? sizeof(kg::attention::Params) : sizeof(kg::attention::ParamsWithInputs)) {
   bind_keys(spec);
   bind_variants(spec, call);
@@ -27,6 +27,7 @@ void AttentionArgument::bind_keys(const AttentionSpec& spec) {
     bind(params().kv_extents, "kv_indptr");
     params().table_entries = static_cast<int>(bind(params().block_table, "kv_indices").sizes[0]);
     bind(params().last_page_lengths, "kv_last_page_len");
+    audit_rows(1, params().table_entries + std::int64_t{params().sequence_count} * kg::kAuditSegment);
   } else {
     bind_dense_table();
   }

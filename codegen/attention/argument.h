@@ -22,12 +22,12 @@ template <class Params>
 class TiledArgument : public ArgumentBuilder<Params> {
  public:
   // The kernels take the first `bytes`.
-  TiledArgument(const CallView& call, const BatchSizes& batch, std::size_t bytes = sizeof(Params))
-      : ArgumentBuilder<Params>(call), bytes_(bytes) {
+  TiledArgument(std::string_view op, const CallView& call, const BatchSizes& batch, std::size_t bytes = sizeof(Params))
+      : ArgumentBuilder<Params>(call), op_(op), bytes_(bytes), audit_work_{batch.sequences} {
     Params& params = this->params();
     this->bind_heads(params.q, "q");
-    this->bind_heads(params.out, "out");
-    this->bind_heads(params.lse, "lse");
+    output_ = &this->bind_heads(params.out, "out");
+    params.audit.zeroes_lse = this->bind_heads(params.lse, "lse").zero_padding;
     this->bind(params.cu_seqlens_q, "cu_seqlens_q");
     params.sequence_count = static_cast<int>(batch.sequences);
     params.token_count = static_cast<int>(batch.tokens);
@@ -48,15 +48,41 @@ class TiledArgument : public ArgumentBuilder<Params> {
     return {static_cast<std::uint32_t>(kernel), static_cast<std::uint32_t>(blocks), this->packed(bytes_)};
   }
 
+  // Makes the next launch audit the call, and gives the blocks of so many threads to add to its grid.
+  int add_audit(int threads, const Machine& machine) {
+    constexpr std::int64_t kWarpLseRows = 64;
+    Params& params = this->params();
+    AuditWork work = audit_work_;
+    if (params.audit.zeroes_lse != 0) work.segments = std::max(work.segments, params.token_count / kWarpLseRows);
+    return this->bind_audit(params.audit, op_, *output_, work, threads, machine.sm_count);
+  }
+
+  // For a batch of no sequences, all of whose rows are padding.
+  template <class Kernel>
+  LaunchBlock zeroing_alone(Kernel kernel, int threads, const Machine& machine) {
+    if (!output_->zero_padding && this->params().audit.zeroes_lse == 0) return {};
+    const int blocks = add_audit(threads, machine);
+    return {{launch_of(kernel, blocks)}};
+  }
+
  protected:
+  void audit_rows(std::int64_t rows, std::int64_t entries) {
+    audit_work_.segments = rows * kg::ceil_div<std::int64_t>(entries, kg::kAuditSegment);
+  }
+
   void bind_dense_table() {
     Params& params = this->params();
     this->bind(params.kv_extents, "seq_lens");
-    params.block_table_stride = this->bind(params.block_table, "block_table").byte_stride(0);
+    const TensorLayout& table = this->bind(params.block_table, "block_table");
+    params.block_table_stride = table.byte_stride(0);
+    audit_rows(table.sizes[0], table.sizes[1]);
   }
 
  private:
+  std::string_view op_;
   std::size_t bytes_;
+  const TensorLayout* output_;
+  AuditWork audit_work_;
 };
 
 class AttentionArgument : public TiledArgument<kg::hopper::Params> {

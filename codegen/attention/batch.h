@@ -20,7 +20,6 @@ struct BatchSizes {
   // Refuses a batch whose rows the kernels could not count.
   static BatchSizes of(const AttentionSpec& spec, const CallView& call);
 
-  bool empty() const { return tokens == 0 || sequences == 0; }
   // Whether query tiles of this size would leave SMs idle, while splitting the keys would not.
   bool wants_split(const AttentionSpec& spec, int tile_rows, int sm_count) const;
   // For the grid of prefill.cuh.

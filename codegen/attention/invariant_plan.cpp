@@ -34,6 +34,9 @@ int most_invariant_decode_rows(const AttentionSpec& spec, const Machine& machine
 LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, const CallView& call,
                            const BatchSizes& batch) {
   const AttentionTilings tilings = tilings_on(machine, spec);
+  const int decode_threads = tilings.decode.tiling.threads();
+  AttentionArgument argument(spec, call, batch);
+  if (batch.sequences == 0) return argument.zeroing_alone(InvariantKernel::kDecode, decode_threads, machine);
   const int decode_rows = most_invariant_decode_rows(spec, machine, tilings, batch);
   const int tile_keys = tilings.prefill.tiling.keys();
   const int64_t run_keys = int64_t{kg::attention::run_tiles(tile_keys)} * tile_keys;
@@ -42,7 +45,6 @@ LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, co
   const int spread = decode_rows != 0 && all_decode_rows <= kMostSpreadRows ? strands : 1;
 
   LaunchBlock block;
-  AttentionArgument argument(spec, call, batch);
   argument.params().most_split_rows = decode_rows;
   argument.params().spread_strands = spread;
   if (strands > 1) {
@@ -55,11 +57,14 @@ LaunchBlock invariant_plan(const AttentionSpec& spec, const Machine& machine, co
   const auto launch = [&](InvariantKernel kernel, int64_t blocks) {
     block.launches.push_back(argument.launch_of(kernel, blocks));
   };
-  if (batch.rows > decode_rows)
-    launch(InvariantKernel::kPrefill, batch.prefill_blocks(spec, tilings.prefill.tiling.rows()));
+  if (batch.rows > decode_rows) {
+    const int audit_blocks = decode_rows == 0 ? argument.add_audit(tilings.prefill.tiling.threads(), machine) : 0;
+    launch(InvariantKernel::kPrefill, batch.prefill_blocks(spec, tilings.prefill.tiling.rows()) + audit_blocks);
+  }
   if (decode_rows != 0) {
     const int tiles = ceil_div(decode_rows, tilings.decode.tiling.rows());
-    launch(InvariantKernel::kDecode, batch.sequences * spec.num_kv_heads * tiles * spread);
+    const int audit_blocks = argument.add_audit(decode_threads, machine);
+    launch(InvariantKernel::kDecode, batch.sequences * spec.num_kv_heads * tiles * spread + audit_blocks);
   }
   if (spread > 1) {
     launch(InvariantKernel::kCombine,

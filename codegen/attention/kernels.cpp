@@ -10,8 +10,9 @@ namespace kernelgen {
 namespace {
 
 static_assert(expression::kMostInputs == kg::attention::kMostInputs);
+static_assert(AttentionSpec::kMostTreeTokens == kg::attention::kMostTreeTokens);
 
-// What it takes to finish a row, which is all that the combine kernel knows.
+// What it takes to finish a row and to audit the batch, which is all that the combine kernel knows.
 KernelStub output_constants(const AttentionSpec& spec) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
@@ -21,6 +22,8 @@ KernelStub output_constants(const AttentionSpec& spec) {
   stub.constant("kSoftcap", spec.softcap.value_or(0));
   stub.constant("kHasScore", spec.score.has_value());
   stub.constant("kSinks", spec.sinks);
+  stub.constant("kTree", spec.tree_mask);
+  add_batch_constants(stub, spec);
   return stub;
 }
 
@@ -35,9 +38,7 @@ void add_expression(KernelStub& stub, const std::optional<expression::Expression
 KernelStub loop_constants(const AttentionSpec& spec) {
   KernelStub stub = output_constants(spec);
   stub.constant("kHeadDim", spec.head_dim);
-  add_batch_constants(stub, spec);
   stub.constant("kAlibi", spec.alibi);
-  stub.constant("kTree", spec.tree_mask);
   stub.constant("kBatchInvariant", spec.batch_invariant);
   stub.constant("kHasInputs", !spec.inputs().empty());
   add_expression(stub, spec.mask, "mask", "kLongMask");
@@ -84,7 +85,6 @@ std::vector<GeneratedKernel> kernels_with(const AttentionSpec& spec, const Atten
   };
   const auto combine = [&](std::string_view body, const char* tiles) {
     KernelStub stub = output_constants(spec);
-    if (spec.batch_invariant) stub.constant("kKvHeads", spec.num_kv_heads);
     return stub.finish({"attention", body, "attention_combine", kg::attention::kCombineThreads, 1, 0, tiles, argument});
   };
 

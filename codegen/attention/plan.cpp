@@ -49,12 +49,15 @@ Division divide(const AttentionSpec& spec, const Machine& machine, const Attenti
 
 LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const CallView& call) {
   const BatchSizes batch = BatchSizes::of(spec, call);
-  if (batch.empty()) return {};
+  if (batch.tokens == 0) return {};
   if (spec.batch_invariant) return invariant_plan(spec, machine, call, batch);
 
+  AttentionArgument argument(spec, call, batch);
+  if (batch.sequences == 0) {
+    return argument.zeroing_alone(AttentionKernel::kCombine, kg::attention::kCombineThreads, machine);
+  }
   const AttentionTilings tilings = tilings_on(machine, spec);
   const Division division = divide(spec, machine, tilings, batch);
-  AttentionArgument argument(spec, call, batch);
   argument.params().most_split_rows = division.most_split_rows;
 
   LaunchBlock block;
@@ -62,7 +65,8 @@ LaunchBlock plan_for(const AttentionSpec& spec, const Machine& machine, const Ca
   if (division.most_split_rows != kEverySequence && tilings.hopper) {
     add_hopper_prefill(block, argument, spec, machine, *tilings.hopper, call, batch);
   } else if (division.most_split_rows != kEverySequence) {
-    const int64_t blocks = batch.prefill_blocks(spec, tilings.prefill.tiling.rows());
+    int64_t blocks = batch.prefill_blocks(spec, tilings.prefill.tiling.rows());
+    if (!division.split_kernel) blocks += argument.add_audit(tilings.prefill.tiling.threads(), machine);
     block.launches.push_back(argument.launch_of(AttentionKernel::kPrefill, blocks));
   }
   if (division.split_kernel) {

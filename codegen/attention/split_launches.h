@@ -13,7 +13,10 @@ class SplitLaunches {
  public:
   // A whole wave of blocks unless tuning says otherwise, which is the most that any shape gets.
   SplitLaunches(const AttentionSpec& spec, const Machine& machine, const AttentionTiling& chosen)
-      : spec_(spec), tiling_(chosen.tiling), blocks_(std::int64_t{machine.sm_count} * chosen.blocks_per_sm) {
+      : spec_(spec),
+        machine_(machine),
+        tiling_(chosen.tiling),
+        blocks_(std::int64_t{machine.sm_count} * chosen.blocks_per_sm) {
     blocks_ = machine.choices.blocks_or(blocks_, blocks_);
   }
 
@@ -32,7 +35,8 @@ class SplitLaunches {
     argument.bind_parts(layout);
     argument.params().parts.rows_per_slot = tiling_.rows();
     block.launches.push_back(argument.launch_of(split, blocks_));
-    block.launches.push_back(argument.launch_of(combine, slots()));
+    const int audit_blocks = argument.add_audit(kg::attention::kCombineThreads, machine_);
+    block.launches.push_back(argument.launch_of(combine, slots() + audit_blocks));
     // Earlier launches are done with the workspace by now.
     block.workspace_bytes = std::max(block.workspace_bytes, layout.bytes);
   }
@@ -41,6 +45,7 @@ class SplitLaunches {
   std::uint64_t slots() const { return blocks_ * kg::attention::kPartSlotsPerBlock; }
 
   const AttentionSpec& spec_;
+  const Machine& machine_;
   kg::attention::Tiling tiling_;
   std::int64_t blocks_;
 };

@@ -18,7 +18,8 @@ KernelStub cache_constants(const IndexFormat& format) {
 
 class CacheArgument : public TokenArgument<dsa::CacheParams> {
  public:
-  CacheArgument(const CallView& call, std::string_view vectors) : TokenArgument(call) {
+  CacheArgument(std::string_view op, const CallView& call, std::string_view vectors) : TokenArgument(call) {
+    bind_faults(params().faults, op);
     bind_matrix(params().vectors, vectors, 0);
     params().page_count = static_cast<int>(bind_matrix(params().cache, "index_cache", 0).sizes[0]);
     params().token_count = static_cast<int>(bind_indices(params().slots, "slot_mapping").sizes[0]);
@@ -49,28 +50,35 @@ std::vector<GeneratedKernel> kernels_for(const DsaSlotsSpec& spec, const Target&
 }
 
 LaunchBlock plan_for(const DsaAppendSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
-  return CacheArgument(call, "k").launch(call, "slot_mapping", {.entries = dsa::kAppendBlockTokens});
+  return CacheArgument(DsaAppendSpec::kOp, call, "k")
+      .launch(call, "slot_mapping", {.entries = dsa::kAppendBlockTokens});
 }
 
 LaunchBlock plan_for(const DsaGatherSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
-  CacheArgument argument(call, "codes");
+  CacheArgument argument(DsaGatherSpec::kOp, call, "codes");
   argument.bind(argument.params().scales, "scales");
   return argument.launch(call, "slot_mapping", {.entries = dsa::kGatherBlockTokens});
 }
 
-LaunchBlock plan_for(const DsaSlotsSpec& /*spec*/, const Machine& /*machine*/, const CallView& call) {
+LaunchBlock plan_for(const DsaSlotsSpec& /*spec*/, const Machine& machine, const CallView& call) {
   TokenArgument<dsa::SlotsParams> argument(call);
   dsa::SlotsParams& params = argument.params();
   const std::int64_t columns = argument.bind_matrix(params.indices, "indices", 0).sizes[1];
   const TensorLayout& table = argument.bind_matrix(params.block_table, "block_table", 0);
-  argument.bind_matrix(params.slots, "slots", 0);
+  const TensorLayout& slots = argument.bind_matrix(params.slots, "slots", 0);
   argument.bind(params.cu_seqlens_q, "cu_seqlens_q");
   params.sequence_count = static_cast<int>(table.sizes[0]);
   params.table_columns = static_cast<int>(table.sizes[1]);
   params.columns = static_cast<int>(columns);
   params.row_blocks = static_cast<int>(kg::ceil_div<std::int64_t>(columns, dsa::kSlotsBlockColumns));
-  if (params.sequence_count == 0) return {};
-  return argument.launch(call, "indices", {.blocks = params.row_blocks});
+  params.token_count = static_cast<int>(slots.sizes[0]);
+  if (slots.empty() || (params.sequence_count == 0 && !slots.zero_padding)) return {};
+  const int audit_blocks = argument.bind_audit(params.audit, DsaSlotsSpec::kOp, slots, {params.sequence_count},
+                                               dsa::kSlotsThreads, machine.sm_count);
+  LaunchBlock block = argument.launch(call, "indices", {.blocks = params.row_blocks});
+  std::uint32_t& blocks = block.launches.front().blocks;
+  blocks = (params.sequence_count == 0 ? 0 : blocks) + audit_blocks;
+  return block;
 }
 
 }  // namespace kernelgen

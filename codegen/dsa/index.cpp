@@ -134,6 +134,15 @@ class IndexArgument : public ArgumentBuilder<dsa::Params> {
   KernelLaunch launch_of(IndexKernel kernel, int64_t blocks) const {
     return {kernel, static_cast<std::uint32_t>(blocks), packed()};
   }
+
+  // The call's last launch audits it.
+  KernelLaunch last_select(const Machine& machine, const CallView& call, int64_t blocks) {
+    const auto& table = call["block_table"].sizes;
+    const AuditWork work{table[0], table[0] * ceil_div<int64_t>(table[1], kg::kAuditSegment)};
+    blocks +=
+        bind_audit(params().audit, DsaIndexSpec::kOp, call["indices"], work, dsa::kSelectThreads, machine.sm_count);
+    return launch_of(kSelect, blocks);
+  }
 };
 
 }  // namespace
@@ -141,12 +150,12 @@ class IndexArgument : public ArgumentBuilder<dsa::Params> {
 std::vector<GeneratedKernel> kernels_for(const DsaIndexSpec& spec, const Target& target) {
   KernelStub select;
   select.constant("kTopk", spec.topk);
+  select.constant("kPageSize", spec.page_size);
   KernelStub score = select;
   const int stages = stages_on(target);
   score.element_type("Element", spec.dtype);
   score.constant("kHeads", spec.num_heads);
   score.constant("kHadamard", spec.hadamard);
-  score.constant("kPageSize", spec.page_size);
   score.constant("kCopyBytes", spec.page_alignment());
   score.constant("kStages", stages);
   return {score.finish({"dsa", target.has_wgmma() ? "group_score" : "score", "dsa_score", dsa::kScoreThreads,
@@ -160,10 +169,11 @@ LaunchBlock plan_for(const DsaIndexSpec& spec, const Machine& machine, const Cal
   IndexArgument argument(spec, call);
   dsa::Params& params = argument.params();
   const int64_t tokens = params.token_count;
-  if (tokens == 0 || params.sequence_count == 0) return {};
+  if (tokens == 0 || (params.sequence_count == 0 && !call["indices"].zero_padding)) return {};
+  if (params.sequence_count == 0) return {{argument.last_select(machine, call, 0)}};
   if (params.key_capacity <= spec.topk) {
     params.piece = {0, params.token_count};
-    return {{argument.launch_of(kSelect, tokens)}};
+    return {{argument.last_select(machine, call, tokens)}};
   }
 
   const Pieces pieces = cut_into_pieces(spec, machine, tokens, params.key_capacity);
@@ -175,7 +185,9 @@ LaunchBlock plan_for(const DsaIndexSpec& spec, const Machine& machine, const Cal
     const int64_t rows = params.piece.size();
     block.launches.push_back(
         argument.launch_of(kScore, score_blocks(machine, rows, params.sequence_count, params.key_capacity)));
-    block.launches.push_back(argument.launch_of(kSelect, rows * pieces.slices));
+    const int64_t blocks = rows * pieces.slices;
+    block.launches.push_back(params.piece.end == tokens ? argument.last_select(machine, call, blocks)
+                                                        : argument.launch_of(kSelect, blocks));
   }
   return block;
 }

@@ -78,6 +78,8 @@ void add_hopper_prefill(LaunchBlock& block, AttentionArgument argument, const At
     block.launches.push_back(argument.launch_of(AttentionKernel::kSchedule, 1));
   }
   if (layout.box_keys != 0) bind_maps(argument, call, spec.page_size.has_value(), layout.box_keys);
+  // With no split launch to follow, this one audits the call, in the blocks that it has.
+  if (argument.params().most_split_rows == 0) argument.add_audit(layout.threads(), machine);
   block.launches.push_back(
       argument.launch_of(AttentionKernel::kPrefill, std::min<std::int64_t>(jobs, machine.sm_count)));
 }

@@ -78,7 +78,7 @@ class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
     bind_heads(params().v, "v");
     bind_heads(params().beta, "beta");
     bind_heads(params().g, "g");
-    bind_heads(params().out, "out");
+    output_ = &bind_heads(params().out, "out");
     bind_weights();
     bind_states();
     bind(params().cu_seqlens, "cu_seqlens");
@@ -90,6 +90,13 @@ class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
     if (const auto position = position_in_set(spec_, kernel)) {
       block.launches.push_back({*position, static_cast<std::uint32_t>(blocks), packed()});
     }
+  }
+
+  // For the one launch that audits the call.
+  void add_audited_launch(LaunchBlock& block, KdaKernel kernel, int64_t blocks, const Machine& machine) {
+    blocks += bind_audit(params().audit, KdaSpec::kOp, *output_, {params().sequence_count}, kg::kda::kChunkThreads,
+                         machine.sm_count);
+    add_launch(block, kernel, blocks);
   }
 
  private:
@@ -120,6 +127,7 @@ class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
   }
 
   const KdaSpec& spec_;
+  const TensorLayout* output_;
 };
 
 LaunchBlock spread_plan(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch, KdaArgument& argument) {
@@ -132,7 +140,7 @@ LaunchBlock spread_plan(const KdaSpec& spec, const Machine& machine, const Batch
 
   LaunchBlock block{.workspace_bytes = packet_bytes(spec, tiling, batch.tokens, batch.sequences)};
   argument.add_launch(block, KdaKernel::kPrepare, round_blocks);
-  argument.add_launch(block, KdaKernel::kScan, batch.sequences * spec.num_v_heads * slices);
+  argument.add_audited_launch(block, KdaKernel::kScan, batch.sequences * spec.num_v_heads * slices, machine);
   argument.add_launch(block, KdaKernel::kFinish, round_blocks);
   return block;
 }
@@ -150,18 +158,19 @@ void check_counts(const KdaSpec& spec, const BatchSizes& batch) {
 LaunchBlock plan_for(const KdaSpec& spec, const Machine& machine, const CallView& call) {
   const BatchSizes batch = sizes_of(call);
   check_counts(spec, batch);
-  if (batch.tokens == 0 || batch.sequences == 0) return {};
+  if (batch.tokens == 0 || (batch.sequences == 0 && !call["out"].zero_padding)) return {};
 
   KdaArgument argument(spec, call, batch);
   // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
   const bool all_short =
       batch.likely_longest <= (call.shape().max_q_len != 0 || batch.sequences == 1 ? kLongestDecode : 1);
-  const bool decodes = spec.speculative || all_short;
+  const bool decodes = spec.speculative || all_short || batch.sequences == 0;
   if (!decodes && (!position_in_set(spec, KdaKernel::kFused) || spreading_pays(spec, machine, batch))) {
     return spread_plan(spec, machine, batch, argument);
   }
   LaunchBlock block;
-  argument.add_launch(block, decodes ? KdaKernel::kDecode : KdaKernel::kFused, batch.sequences * spec.num_heads);
+  argument.add_audited_launch(block, decodes ? KdaKernel::kDecode : KdaKernel::kFused, batch.sequences * spec.num_heads,
+                              machine);
   return block;
 }
 

@@ -32,7 +32,7 @@ KernelStub token_constants(const CacheFormat& format, const TokenTiling& tiling)
 
 class KvArgument : public TokenArgument<kg::kv::Params> {
  public:
-  using TokenArgument::TokenArgument;
+  KvArgument(std::string_view op, const CallView& call) : TokenArgument(call) { bind_faults(params().faults, op); }
 
   void bind_cache(const CacheFormat& format) {
     bind_heads(params().k, "k");
@@ -78,20 +78,20 @@ std::vector<GeneratedKernel> kernels_for(const KvCopyPagesSpec& spec, const Targ
 }
 
 LaunchBlock plan_for(const KvAppendSpec& spec, const Machine& /*machine*/, const CallView& call) {
-  KvArgument argument(call);
+  KvArgument argument(KvAppendSpec::kOp, call);
   argument.bind_cache(spec);
   if (spec.rope) argument.bind_rope();
   return argument.launch(call, "slot_mapping", {.blocks = append_tiling(spec).blocks()});
 }
 
 LaunchBlock plan_for(const KvGatherSpec& spec, const Machine& /*machine*/, const CallView& call) {
-  KvArgument argument(call);
+  KvArgument argument(KvGatherSpec::kOp, call);
   argument.bind_cache(spec);
   return argument.launch(call, "slot_mapping", {.blocks = tiling_of(spec).blocks()});
 }
 
 LaunchBlock plan_for(const KvCopyPagesSpec& spec, const Machine& /*machine*/, const CallView& call) {
-  KvArgument argument(call);
+  KvArgument argument(KvCopyPagesSpec::kOp, call);
   argument.params().page_count = static_cast<int>(argument.bind_pages(argument.params().k_cache, "pages").sizes[0]);
   argument.bind(argument.params().sources, "src");
   argument.bind(argument.params().targets, "dst");

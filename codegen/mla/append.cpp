@@ -26,6 +26,7 @@ LaunchBlock plan_for(const MlaAppendSpec& /*spec*/, const Machine& /*machine*/, 
   argument.bind_matrix(params.kv, "kv", 0);
   params.page_count = static_cast<int>(argument.bind_pages(params.cache, "kv_cache").sizes[0]);
   params.token_count = static_cast<int>(argument.bind_indices(params.slots, "slot_mapping").sizes[0]);
+  argument.bind_faults(params.faults, MlaAppendSpec::kOp);
   return argument.launch(call, "slot_mapping", {.entries = kAppendBlockTokens});
 }
 

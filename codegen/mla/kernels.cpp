@@ -62,6 +62,8 @@ KernelStub output_constants(const MlaSpec& spec) {
   stub.constant("kGroupSize", spec.num_heads);
   stub.constant("kValueDim", spec.kv_lora_rank);
   stub.constant("kScale", spec.scale);
+  stub.constant("kPageSize", spec.page_size);
+  stub.constant("kListedKeys", spec.topk.value_or(0));
   return stub;
 }
 
@@ -70,8 +72,6 @@ GeneratedKernel tiled_kernel(const MlaSpec& spec, std::string_view body, std::st
   const Layout& layout = kernel.layout;
   KernelStub stub = output_constants(spec);
   stub.constant("kHeadDim", spec.width());
-  stub.constant("kPageSize", spec.page_size);
-  stub.constant("kListedKeys", spec.topk.value_or(0));
   stub.constant("kg::attention::Tiling", "kTiling", initialiser(layout.tiling));
   if (kernel.by_wgmma) {
     return stub.finish(

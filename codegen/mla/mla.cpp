@@ -22,10 +22,13 @@ AttentionSpec as_attention(const MlaSpec& spec) {
 
 class MlaArgument : public TiledArgument<kg::mla::Params> {
  public:
-  MlaArgument(const MlaSpec& spec, const CallView& call, const BatchSizes& batch) : TiledArgument(call, batch) {
+  MlaArgument(const MlaSpec& spec, const CallView& call, const BatchSizes& batch)
+      : TiledArgument(MlaSpec::kOp, call, batch) {
     params().page_count = static_cast<int>(bind_pages(params().k, "kv_cache").sizes[0]);
     bind_dense_table();
-    if (spec.topk) bind_matrix(params().indices, "indices", 0);
+    if (!spec.topk) return;
+    bind_matrix(params().indices, "indices", 0);
+    audit_rows(batch.tokens, *spec.topk);
   }
 };
 
@@ -56,16 +59,18 @@ SplitLaunches wave_of(const AttentionSpec& spec, const Machine& machine, const M
 LaunchBlock plan_for(const MlaSpec& spec, const Machine& machine, const CallView& call) {
   const AttentionSpec attention = as_attention(spec);
   const BatchSizes batch = BatchSizes::of(attention, call);
-  if (batch.empty()) return {};
+  if (batch.tokens == 0) return {};
   const MlaKernels kernels = choose_kernels(spec, machine.target);
+  MlaArgument argument(spec, call, batch);
+  if (batch.sequences == 0) return argument.zeroing_alone(kernels.combine, kg::attention::kCombineThreads, machine);
   const int split_rows =
       kernels.prefill ? most_split_rows(attention, machine, *kernels.prefill, batch) : kEverySequence;
-  MlaArgument argument(spec, call, batch);
   argument.params().most_split_rows = split_rows;
 
   LaunchBlock block;
   if (split_rows != kEverySequence) {
-    const int64_t blocks = batch.prefill_blocks(attention, kernels.prefill->layout.tiling.rows());
+    int64_t blocks = batch.prefill_blocks(attention, kernels.prefill->layout.tiling.rows());
+    if (split_rows == 0) blocks += argument.add_audit(kernels.prefill->layout.tiling.threads(), machine);
     block.launches.push_back(argument.launch_of(kernels.prefill->position, blocks));
   }
   if (split_rows == 0) return block;

@@ -36,6 +36,8 @@
   X(memory_free, cuMemFree, 3020)                                    \
   X(host_allocate, cuMemHostAlloc, 2020)                             \
   X(host_free, cuMemFreeHost, 2000)                                  \
+  X(host_register, cuMemHostRegister, 6050)                          \
+  X(host_device_address, cuMemHostGetDevicePointer, 3020)            \
   X(memory_set_async, cuMemsetD8Async, 3020)                         \
   X(copy_to_device_async, cuMemcpyHtoDAsync, 3020)                   \
   X(copy_to_host_async, cuMemcpyDtoHAsync, 3020)                     \
@@ -111,6 +113,19 @@ struct Driver {
 
  private:
   [[noreturn]] void report_failure(CUresult result, std::string_view action) const;
+};
+
+// While it lives, this thread may allocate, free and wait without spoiling a stream capture, its own or another's.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { driver_.exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 // Opens and initialises the installed CUDA driver. Fails as unavailable, saying where it looked.

@@ -2,12 +2,13 @@
 // an nth of its values each. So a block reads one part's worth, however finely the tile was split.
 #pragma once
 
+#include "attention/audit.cuh"
 #include "attention/partial_vector.cuh"
 
 namespace kg::attention {
 
 template <class Config>
-void combine(const Params& params) {
+void combine_parts(const Params& params) {
   constexpr int kWarps = kCombineThreads / kWarpSize;
   constexpr int kRowVectors = Config::kValueDim / 4;
   const PartRecord record{load_global<PartRecord::Split>(params.parts.records, 2 * blockIdx.x),
@@ -39,6 +40,11 @@ void combine(const Params& params) {
     if (vector >= end || first_part != 0) continue;
     total.write(params, record.tile.first_token, record.tile.kv_head, record.tile.rows.begin + row, column);
   }
+}
+
+template <class Config>
+void combine(const Params& params) {
+  if (!audit_in_last_blocks<Config>(params)) combine_parts<Config>(params);
 }
 
 }  // namespace kg::attention

@@ -1,6 +1,7 @@
 // The argument of every attention kernel, and the layout of the workspace. Shared with the host's planner.
 #pragma once
 
+#include "primitives/fault_record.cuh"
 #include "primitives/head_tensor.cuh"
 
 namespace kg::attention {
@@ -34,6 +35,9 @@ inline constexpr int kMinBlockSteps = 2;
 constexpr int keys_in_l2(int head_dim, int value_dim) { return (16 << 20) / (2 * (head_dim + value_dim)); }
 
 inline constexpr int kCombineThreads = 128;
+
+// A row of tree_mask has a bit for each.
+inline constexpr int kMostTreeTokens = 64;
 
 // For batch invariance, runs of key tiles are dealt to strands in turn. These sizes decide the bits of a result.
 inline constexpr int kStrands = 16;
@@ -71,6 +75,7 @@ struct Params {
   u64 sinks;
   u64 tree_mask;
   Parts parts;
+  Audit audit;
   int sequence_count;
   int token_count;
   int key_capacity;  // of the packed keys, of a row of block_table, or of kv_indices

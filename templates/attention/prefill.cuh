@@ -1,6 +1,7 @@
 // The kernel for long queries: each block takes one query tile through all the keys that it sees.
 #pragma once
 
+#include "attention/audit.cuh"
 #include "attention/strands.cuh"
 #include "attention/tile_order.cuh"
 
@@ -16,6 +17,7 @@ int first_tile_number(const Params& params, int sequence) {
 // Calls visit(query tile) if this block has one.
 template <class Config, class Visit>
 void with_own_tile(const Params& params, Visit visit) {
+  if (audit_in_last_blocks<Config>(params)) return;
   const int block = static_cast<int>(blockIdx.x);
   const int index = last_index_where(params.sequence_count, [&](int candidate) {
     return first_tile_number<Config>(params, candidate) <= block / Config::kKvHeads;

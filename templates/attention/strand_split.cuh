@@ -1,12 +1,14 @@
 // The batch-invariant kernel for short queries. Where there are few of them, each strand has a block of its own.
 #pragma once
 
+#include "attention/audit.cuh"
 #include "attention/strands.cuh"
 
 namespace kg::attention {
 
 template <class Config>
 void strand_split(const Params& params) {
+  if (audit_in_last_blocks<Config>(params)) return;
   const bool spread = params.spread_strands > 1;
   const u32 tiles = ceil_div(params.most_split_rows, Config::kTiling.rows());
   const u32 groups = params.sequence_count * Config::kKvHeads;

@@ -69,7 +69,7 @@ class WarpMask {
   bool tree_allows(u64 ancestors, int kv_pos) const {
     const int first_new = tile_.sequence.position_of(0);
     const u32 token = static_cast<u32>(kv_pos) - first_new;
-    return !Config::kTree || kv_pos < first_new || (token < 64 && (ancestors >> token & 1) != 0);
+    return !Config::kTree || kv_pos < first_new || (token < kMostTreeTokens && (ancestors >> token & 1) != 0);
   }
 
   const Params& params_;

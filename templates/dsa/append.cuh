@@ -14,6 +14,7 @@ void append(const CacheParams& params) {
   const auto cached = CachedKey::of_token<Config::kPageSize>(params, token);
   const Encoded key =
       encode<typename Config::Element, Config::kHadamard>(params.vectors.row(token), token < params.token_count);
+  if (threadIdx.x % kQuadSize == 0) cached.template report_wrong_slot<Config::kPageSize>(params, token);
   if (!cached.exists) return;
 #pragma unroll
   for (int piece = 0; piece < Encoded::kPieces; ++piece) {

@@ -19,6 +19,7 @@ struct CacheParams {
   u64 scales;
   Matrix cache;
   kv::Indices slots;
+  FaultSink faults;
   int page_count;
   int token_count;
 };
@@ -32,10 +33,13 @@ struct SlotsParams {
   Matrix slots;
   Matrix block_table;
   u64 cu_seqlens_q;
+  Audit audit;
   int sequence_count;
+  int token_count;
   int table_columns;
   int columns;
   int row_blocks;
+  int reserved;
 };
 
 }  // namespace kg::dsa

@@ -21,6 +21,13 @@ struct CachedKey {
     const u64 page = params.cache.row(slot.page);
     return {slot.exists, page + slot.offset * kCodes, page + kPageSize * kCodes + slot.offset * sizeof(float)};
   }
+
+  // For one thread of the token.
+  template <int kPageSize>
+  void report_wrong_slot(const CacheParams& params, u32 token) const {
+    if (exists || token >= params.token_count) return;
+    kv::Slot::report_unless_padding<kPageSize>(params.faults, params.slots, token, params.page_count);
+  }
 };
 
 }  // namespace kg::dsa

@@ -48,6 +48,7 @@ void gather(const CacheParams& params) {
 #pragma unroll
   for (int own = 0; own < kGatherOwnTokens; ++own) {
     if (token(own) < params.token_count) pieces[own].write(params, token(own));
+    if (GatheredPiece::index() == 0) keys[own].template report_wrong_slot<Config::kPageSize>(params, token(own));
   }
 }
 

@@ -1,6 +1,7 @@
 // The argument of the indexer's two kernels, and the sizes that the host's planner shares with them.
 #pragma once
 
+#include "primitives/fault_record.cuh"
 #include "primitives/head_tensor.cuh"
 
 namespace kg::dsa {
@@ -45,6 +46,7 @@ struct Params {
   u64 cu_seqlens_q;
   u64 seq_lens;
   Scratch scratch;
+  Audit audit;
   Span piece;  // the tokens of this launch
   int sequence_count;
   int token_count;

@@ -4,6 +4,7 @@
 
 #include "dsa/sequence.cuh"
 #include "dsa/top_k.cuh"
+#include "primitives/audit.cuh"
 
 namespace kg::dsa {
 
@@ -50,8 +51,29 @@ void select_in_tree(const Params& params, int row, int visible, int slice, u64 i
   }
 }
 
+// It must accept all that DsaIndexSpec::check_metadata does.
+template <class Config>
+void audit(const Params& params, Auditor auditor) {
+  const auto needs_of = [&](int sequence) {
+    const int length = read_index(params.seq_lens, sequence);
+    const bool needs_pages =
+        !auditor.checked_span(Rule::kQueryOffset, params.cu_seqlens_q, sequence, params.token_count).empty() &&
+        auditor.require(Rule::kSequenceLength, {sequence}, length, 0, params.key_capacity);
+    return needs_pages ? Needs::of_table({0, static_cast<int>(ceil_div<u32>(length, Config::kPageSize))}) : Needs{};
+  };
+  auditor.for_each_segment(params.sequence_count, needs_of, [&](int sequence, const Needs& needs, int segment) {
+    auditor.check_pages(params.block_table.row(sequence), sequence, needs.table_segment(segment), params.page_count);
+  });
+  if (params.audit.zeroes_output != 0) {
+    auditor.for_each_padding_row(params.cu_seqlens_q, params.sequence_count, params.token_count,
+                                 [&](int row) { zero_row(params.indices, row, Config::kTopk); });
+  }
+  auditor.report(params.audit.faults);
+}
+
 template <class Config>
 void select(const Params& params) {
+  if (Auditor::has_this_block(params.audit)) return audit<Config>(params, Auditor::in_last_blocks(params.audit));
   const int row = blockIdx.x % params.piece.size();
   const int slice = blockIdx.x / params.piece.size();
   const int token = params.piece.begin + row;

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "dsa/cache_params.cuh"
-#include "primitives/memory.cuh"
-#include "primitives/warp.cuh"
+#include "primitives/audit.cuh"
 
 namespace kg::dsa {
 
@@ -15,17 +14,31 @@ inline int sequence_with_row(const SlotsParams& params, int row) {
 }
 
 template <class Config>
-int slot_of_position(const SlotsParams& params, int sequence, int position) {
+int slot_of_position(const SlotsParams& params, int sequence, int position, Auditor& auditor) {
+  constexpr int kLargestSlot = 0x7FFFFFFF;
   const u32 entry = static_cast<u32>(position) / Config::kPageSize;
   const bool listed = position >= 0 && entry < params.table_columns;
   const int page = listed ? read_index(params.block_table.row(sequence), entry) : -1;
   const i64 slot = i64{page} * Config::kPageStride + static_cast<u32>(position) % Config::kPageSize;
-  return page >= 0 && slot <= 0x7FFFFFFF ? static_cast<int>(slot) : -1;
+  if (page < 0) return -1;
+  if (slot <= kLargestSlot) return static_cast<int>(slot);
+  const int most_page = (kLargestSlot - position % Config::kPageSize) / Config::kPageStride;
+  auditor.require(Rule::kPageOfInt32Slot, {sequence, static_cast<int>(entry)}, page, 0, most_page);
+  return -1;
+}
+
+inline void audit_slots(const SlotsParams& params, Auditor& auditor) {
+  auditor.for_each_sequence(params.sequence_count, [&](int sequence) {
+    auditor.checked_span(Rule::kQueryOffset, params.cu_seqlens_q, sequence, params.token_count);
+  });
+  if (params.audit.zeroes_output == 0) return;
+  auditor.for_each_padding_row(params.cu_seqlens_q, params.sequence_count, params.token_count,
+                               [&](int row) { zero_row(params.slots, row, params.columns); });
 }
 
 // The positions are on their way while the sequence is sought.
 template <class Config>
-void slots(const SlotsParams& params) {
+void translate_columns(const SlotsParams& params, Auditor& auditor) {
   const u32 row = blockIdx.x / params.row_blocks;
   const u32 first_column = blockIdx.x % params.row_blocks * kSlotsBlockColumns + threadIdx.x;
   const auto for_each_column = [&](auto visit) {
@@ -38,8 +51,20 @@ void slots(const SlotsParams& params) {
   for_each_column([&](int own, u32 column) { entries[own] = load_global<int>(params.indices.row(row), column); });
   const int sequence = sequence_with_row(params, row);
   if (sequence < 0) return;
-  for_each_column([&](int own, u32) { entries[own] = slot_of_position<Config>(params, sequence, entries[own]); });
+  for_each_column(
+      [&](int own, u32) { entries[own] = slot_of_position<Config>(params, sequence, entries[own], auditor); });
   for_each_column([&](int own, u32 column) { store_global(params.slots.row(row), column, entries[own]); });
+}
+
+template <class Config>
+void slots(const SlotsParams& params) {
+  Auditor auditor = Auditor::in_last_blocks(params.audit);
+  if (Auditor::has_this_block(params.audit)) {
+    audit_slots(params, auditor);
+  } else {
+    translate_columns<Config>(params, auditor);
+  }
+  auditor.report(params.audit.faults);
 }
 
 }  // namespace kg::dsa

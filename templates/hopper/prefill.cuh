@@ -1,6 +1,7 @@
 // Attention for long queries on sm_90a. A block stays on its SM for many query tiles, and each warp has one role.
 #pragma once
 
+#include "attention/audit.cuh"
 #include "hopper/consumer.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/scheduler.cuh"
@@ -44,6 +45,11 @@ void prefill(const Params& params) {
   const int group = warpgroup_index();
   if (group < kLayout.consumer_groups()) {
     grow_registers<kLayout.consumer_registers()>();
+    // Blocks of its own would wait for an SM, whereas these warps are idle until their first tiles arrive.
+    if (params.audit.blocks != 0) {
+      constexpr int kWarps = kLayout.tiling.row_warps;
+      attention::audit<Config>(params, Auditor(blockIdx.x * kWarps + warp_index(), gridDim.x * kWarps));
+    }
     Consumer<Config>(params, group).run();
   } else {
     shrink_registers<kLayout.producer_registers>();

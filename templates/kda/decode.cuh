@@ -2,6 +2,7 @@
 // read once and written once. A block takes one q/k head of one sequence, of any length.
 #pragma once
 
+#include "kda/audit.cuh"
 #include "kda/conv_state.cuh"
 #include "kda/decode_state.cuh"
 #include "kda/output.cuh"
@@ -177,6 +178,7 @@ void decode_slice(const Params& params, const Sequence<Config>& sequence, int va
 
 template <class Config>
 void decode(const Params& params) {
+  if (audit_in_last_blocks<Config>(params)) return;
   constexpr int kGroupSize = Config::kValueHeads / Config::kHeads;
   constexpr int kColumns = DecodeState<Config>::kColumns;
   const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);

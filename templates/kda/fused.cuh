@@ -2,6 +2,7 @@
 // chunks side by side, then its warps run the recurrence through them, with the state in their registers throughout.
 #pragma once
 
+#include "kda/audit.cuh"
 #include "kda/chunk_solve.cuh"
 #include "kda/conv_state.cuh"
 #include "kda/output.cuh"
@@ -88,6 +89,7 @@ void run_value_head(const Params& params, const Sequence<Config>& sequence, int 
 
 template <class Config>
 void fused(const Params& params) {
+  if (audit_in_last_blocks<Config>(params)) return;
   constexpr int kGroupSize = Config::kValueHeads / Config::kHeads;
   const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);
   const int key_head = blockIdx.x % Config::kHeads;

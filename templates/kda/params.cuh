@@ -1,6 +1,7 @@
 // The argument of every KDA kernel, and the choices that a spec makes. Shared with the host's planner.
 #pragma once
 
+#include "primitives/fault_record.cuh"
 #include "primitives/head_tensor.cuh"
 
 namespace kg::kda {
@@ -38,6 +39,7 @@ struct Params {
   u64 num_accepted;
   u64 has_state;  // 0 if every sequence has one
   u64 packets;    // in the workspace: the prepared chunks, by chunk number and value head
+  Audit audit;
   int sequence_count;
   int token_count;
   int slot_count;

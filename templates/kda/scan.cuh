@@ -2,6 +2,7 @@
 // slices, one to a block. The first warps of a block hold the state; all of them stream the packets in.
 #pragma once
 
+#include "kda/audit.cuh"
 #include "kda/conv_state.cuh"
 #include "kda/output.cuh"
 #include "kda/recurrence.cuh"
@@ -61,6 +62,7 @@ class PacketStream {
 
 template <class Config>
 void scan(const Params& params) {
+  if (audit_in_last_blocks<Config>(params)) return;
   constexpr int kGroupSize = Config::kValueHeads / Config::kHeads;
   const int slices = Config::kValueDim / kStateTileColumns / params.scan_warps;
   const int slice = blockIdx.x % slices;

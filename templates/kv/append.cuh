@@ -46,6 +46,10 @@ void append(const Params& params) {
   }
   for_each_piece<Config>(
       [&](int own, int index, const Piece<Config>& piece) { write_piece(params, token, index, piece, pieces[own]); });
+  token.report_wrong_slot(params);
+  if constexpr (Config::kRopeDim != 0) {
+    if (token.has_slot() && token.is_first_thread()) Rope<Config>::report_wrong_position(params, token.index());
+  }
 }
 
 }  // namespace kg::kv

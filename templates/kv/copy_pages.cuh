@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kv/params.cuh"
-#include "primitives/memory.cuh"
+#include "primitives/faults.cuh"
 
 namespace kg::kv {
 
@@ -24,13 +24,26 @@ inline int copy_whole_chunks(u64 target, u64 source, int bytes) {
   return count * kChunkBytes;
 }
 
+// A pair with a negative page is padding.
+inline void report_unless_padding(const Params& params, int pair, int source, int target) {
+  if (source < 0 || target < 0) return;
+  const bool is_source = source >= params.page_count;
+  record_fault(params.faults, is_source ? Rule::kSourcePage : Rule::kTargetPage, {pair}, is_source ? source : target,
+               params.page_count - 1);
+}
+
 template <class Config>
 void copy_pages(const Params& params) {
   constexpr int kSlices = ceil_div(Config::kPageBytes, kCopyBlockBytes);
   // A negative page becomes a huge one.
   const u32 source_page = read_index(params.sources, blockIdx.x / kSlices);
   const u32 target_page = read_index(params.targets, blockIdx.x / kSlices);
-  if (source_page >= params.page_count || target_page >= params.page_count) return;
+  if (source_page >= params.page_count || target_page >= params.page_count) {
+    if (threadIdx.x == 0 && blockIdx.x % kSlices == 0) {
+      report_unless_padding(params, blockIdx.x / kSlices, source_page, target_page);
+    }
+    return;
+  }
 
   const int first = blockIdx.x % kSlices * kCopyBlockBytes;
   const int bytes = smaller(Config::kPageBytes - first, kCopyBlockBytes);

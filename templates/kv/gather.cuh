@@ -27,6 +27,7 @@ void gather(const Params& params) {
   for_each_piece<Config>([&](int own, int, const Piece<Config>& piece) {
     store_global(piece.activation(params, token.index()), pieces[own]);
   });
+  token.report_wrong_slot(params);
 }
 
 }  // namespace kg::kv

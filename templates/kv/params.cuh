@@ -1,6 +1,7 @@
 // The argument of the kernels that write, read and copy a paged cache. Shared with the host's planner.
 #pragma once
 
+#include "primitives/fault_record.cuh"
 #include "primitives/head_tensor.cuh"
 
 namespace kg::kv {
@@ -25,6 +26,7 @@ struct Params {
   Matrix cos_sin;
   u64 sources;  // of page copies
   u64 targets;
+  FaultSink faults;
   int page_count;
   int position_count;
 };

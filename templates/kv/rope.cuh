@@ -31,6 +31,12 @@ struct alignas(16) Rope {
     });
   }
 
+  static void report_wrong_position(const Params& params, int token) {
+    const i64 position = read_entry(params.positions, token);
+    if (position >= 0 && position < params.position_count) return;
+    record_fault(params.faults, Rule::kRopePosition, {token}, position, position < 0 ? 0 : params.position_count - 1);
+  }
+
   void share(int index, const Chunk& piece) {
     if constexpr (!Config::kRopeInterleaved) raw[index] = piece;
   }

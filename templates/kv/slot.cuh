@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kv/params.cuh"
-#include "primitives/memory.cuh"
+#include "primitives/faults.cuh"
 
 namespace kg::kv {
 
@@ -20,6 +20,13 @@ struct Slot {
     // A negative slot becomes a huge one.
     const u64 slot = read_entry(slots, token);
     return {slot / kPageSize < page_count, static_cast<u32>(slot / kPageSize), static_cast<u32>(slot % kPageSize)};
+  }
+
+  // For one thread of a token whose slot does not exist. A negative one is padding.
+  template <int kPageSize>
+  static void report_unless_padding(const FaultSink& faults, const Indices& slots, int token, int page_count) {
+    const i64 slot = read_entry(slots, token);
+    if (slot >= 0) record_fault(faults, Rule::kSlot, {token}, slot, i64{page_count} * kPageSize - 1);
   }
 };
 

@@ -54,6 +54,12 @@ class Token {
   static int index() { return static_cast<int>(blockIdx.x / Config::kTiling.blocks()); }
   bool has_slot() const { return slot_.exists; }
 
+  static bool is_first_thread() { return threadIdx.x == 0 && blockIdx.x % Config::kTiling.blocks() == 0; }
+  void report_wrong_slot(const Params& params) const {
+    if (has_slot() || !is_first_thread()) return;
+    Slot::report_unless_padding<Config::kPageSize>(params.faults, params.slots, index(), params.page_count);
+  }
+
   u64 cached(const Params& params, const Piece<Config>& piece) const {
     const auto address_in = [&](const PagedTensor& cache) {
       return piece.address_in(cache.first_page, slot_.offset, Config::kFp8 ? 1 : 2) + slot_.page * cache.page_stride;

@@ -69,7 +69,10 @@ void append(const AppendParams& params) {
     if (piece < Config::kWidth / 8) pieces[round] = load_global<Chunk>(params.kv.row(token), piece);
   }
   const auto slot = kv::Slot::read<Config::kPageSize>(params.slots, token, params.page_count);
-  if (!slot.exists) return;
+  if (!slot.exists) {
+    if (lane_index() != 0) return;
+    return kv::Slot::report_unless_padding<Config::kPageSize>(params.faults, params.slots, token, params.page_count);
+  }
   const u64 cached = params.cache.first_page.at(slot.offset, 0) + slot.page * params.cache.page_stride;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) write_pieces<Config>(cached, round * kWarpSize, pieces[round]);

@@ -12,6 +12,7 @@ struct AppendParams {
   Matrix kv;
   PagedTensor cache;
   kv::Indices slots;
+  FaultSink faults;
   int page_count;
   int token_count;
 };

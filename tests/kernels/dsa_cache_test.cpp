@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "tests/kernels/batch_routes.h"
 #include "tests/kernels/garbage.h"
 #include "tests/kernels/placements.h"
 #include "tests/support/helpers.h"
@@ -18,11 +19,10 @@ constexpr std::string_view kLatentFp8 = R"({"op": "mla_append", "page_size": 12,
 constexpr std::string_view kAppend = R"({"op": "dsa_append", "page_size": 12})";
 constexpr std::string_view kPlainAppend = R"({"op": "dsa_append", "page_size": 5, "hadamard": false})";
 constexpr std::string_view kGather = R"({"op": "dsa_gather", "page_size": 12})";
-constexpr std::string_view kSlots = R"({"op": "dsa_slots", "page_size": 12, "page_stride": 36})";
 
 TEST(DsaCacheOps, AgreeWithTheReferenceInOneLaunch) {
   for (const std::string_view spec : std::initializer_list<std::string_view>{
-           kLatent, kLatentFp8, kAppend, kPlainAppend, kGather, kSlots,
+           kLatent, kLatentFp8, kAppend, kPlainAppend, kGather, kDsaSlots,
            R"({"op": "mla_append", "page_size": 1, "kv_lora_rank": 48, "rope_dim": 0, "dtype": "fp16"})",
            R"({"op": "mla_append", "page_size": 3, "kv_lora_rank": 384, "dtype": "fp16", "kv_dtype": "fp8_block"})",
            R"({"op": "dsa_gather", "page_size": 1})"}) {
@@ -49,7 +49,7 @@ TEST(DsaCacheOps, ScalesStepWhereTheFormatSays) {
 }
 
 TEST(DsaCacheOps, TakeAnyStridesAndFarPages) {
-  for (const std::string_view spec : {kLatent, kLatentFp8, kAppend, kGather, kSlots}) {
+  for (const std::string_view spec : {kLatent, kLatentFp8, kAppend, kGather, kDsaSlots}) {
     check_reversed(Rig(spec), "q=30,kv=50+q=1");
   }
   for (const auto& [spec, token] : {std::pair{kLatent, 576}, {kLatentFp8, 656}, {kAppend, 132}, {kGather, 132}}) {
@@ -69,7 +69,7 @@ TEST(DsaCacheOps, WrongSlotsTouchNothing) {
 }
 
 TEST(DsaCacheOps, SlotsAreNoneOutsideTheTable) {
-  const Rig rig(kSlots);
+  const Rig rig(kDsaSlots);
   const TensorSet inputs = {{"cu_seqlens_q", HostTensor(DType::kInt32, {2}, {0, 1})},
                             {"block_table", HostTensor(DType::kInt32, {1, 3}, {4, -1, 2})},
                             {"indices", HostTensor(DType::kInt32, {1, 7}, {11, 12, 35, 36, -1, -13, 2147483647})}};

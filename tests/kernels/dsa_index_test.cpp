@@ -7,6 +7,7 @@
 #include <limits>
 #include <numeric>
 
+#include "tests/kernels/batch_routes.h"
 #include "tests/kernels/garbage.h"
 #include "tests/kernels/placements.h"
 #include "tests/kernels/rows.h"
@@ -24,15 +25,13 @@ using testing::ElementsAre;
 
 constexpr std::string_view kGlm = R"({"op": "dsa_index", "num_heads": 32, "topk": 2048, "page_size": 64})";
 constexpr std::string_view kDeepSeek = R"({"op": "dsa_index", "num_heads": 64, "topk": 2048, "page_size": 64})";
-constexpr std::string_view kSmall =
-    R"({"op": "dsa_index", "num_heads": 3, "topk": 20, "page_size": 5, "dtype": "fp16", "workspace_mib": 1})";
 constexpr std::string_view kMixed = "q=30,kv=37+q=0,kv=50+q=3,kv=700+kv=21+kv=20+q=2,kv=300+q=4,kv=2,pad=2";
 
 TEST(DsaIndex, AgreesWithTheReference) {
   for (const auto& [json, target] :
-       {std::pair{kSmall, "sm_90a"},
-        {kSmall, "sm_80"},
-        {kSmall, "sm_120"},
+       {std::pair{kSmallIndexer, "sm_90a"},
+        {kSmallIndexer, "sm_80"},
+        {kSmallIndexer, "sm_120"},
         {R"({"op": "dsa_index", "num_heads": 70, "topk": 1, "page_size": 16, "hadamard": false})", "sm_89"}}) {
     const Rig rig(json, {.target = target});
     EXPECT_THAT(rig.check(kMixed).kernels, ElementsAre("dsa_score", "dsa_select"));
@@ -42,13 +41,13 @@ TEST(DsaIndex, AgreesWithTheReference) {
 }
 
 TEST(DsaIndex, TakesAnyStridesAndFarPages) {
-  const Rig rig(kSmall);
+  const Rig rig(kSmallIndexer);
   check_reversed(rig, kMixed);
   check_with_far_pages(rig, kMixed, 5 * 132, 5);
 }
 
 TEST(DsaIndex, GoesInPiecesWithinItsWorkspace) {
-  const Rig rig(kSmall);
+  const Rig rig(kSmallIndexer);
   const TensorSet inputs = rig.random_inputs("q=25,kv=60+kv=17000+q=9,kv=500");
   TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
   StagedCall staged = rig.stage(tensors);
@@ -64,7 +63,7 @@ TEST(DsaIndex, GoesInPiecesWithinItsWorkspace) {
 }
 
 TEST(DsaIndex, AGraphScoresOnlyTheRowsThatOutgrowTopk) {
-  const Rig rig(kSmall);
+  const Rig rig(kSmallIndexer);
   TensorSet inputs = rig.random_inputs("kv=33000+kv=300");
   TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
   StagedCall staged = rig.stage(tensors, {1, 1});
@@ -82,7 +81,7 @@ TEST(DsaIndex, AGraphScoresOnlyTheRowsThatOutgrowTopk) {
 }
 
 TEST(DsaIndex, GarbageInTheMetadataNeverStrays) {
-  const Rig rig(kSmall, {.sm_count = 4});
+  const Rig rig(kSmallIndexer, {.sm_count = 4});
   constexpr std::string_view kFew = "q=3,kv=170+q=0,kv=5+q=2,kv=21,pad=1";
   run_with_garbage(rig, "seq_lens", kNoRaces, kFew, 12);
   run_with_garbage(rig, "block_table", kNoRaces, kFew, 12);

@@ -115,12 +115,7 @@ void run_kda_with_garbage(const RoutedRig& rig, std::string_view workload, const
   for (int round = 0; round < 12; ++round) {
     TensorSet inputs = valid;
     spoil(inputs.at(spoilt), random);
-    try {
-      rig.run(inputs, rig.route().hints);
-    } catch (const Error& error) {
-      EXPECT_THAT(error.what(), testing::HasSubstr("race between blocks"))
-          << spoilt << " = " << joined(inputs.at(spoilt).values());
-    }
+    run_spoilt(rig, inputs, spoilt, "out|state|conv_state|workspace", rig.route().hints);
   }
 }
 

@@ -1,5 +1,6 @@
 // MLA, dense and sparse, in both cache formats.
 
+#include "tests/kernels/batch_routes.h"
 #include "tests/kernels/garbage.h"
 #include "tests/kernels/placements.h"
 #include "tests/kernels/rows.h"
@@ -19,25 +20,12 @@ using testing::ElementsAre;
 constexpr std::string_view kFp8 = R"(, "kv_dtype": "fp8_block")";
 constexpr std::string_view kSparseFp8 = R"(, "kv_dtype": "fp8_block", "topk": 2048)";
 
-// An eighth of DeepSeek's heads.
-std::string shard(std::string_view fields = "", int heads = 16) {
-  return formatted(R"({{"op": "mla", "num_heads": {}, "scale": 0.135234, "page_size": 64{}}})", heads, fields);
-}
-
-// Cheap to compile and to simulate, with tokens that are only 4-byte aligned.
-std::string small(std::string_view fields = "") {
-  return formatted(R"({{"op": "mla", "num_heads": 5, "scale": 0.1, "page_size": 12, "dtype": "fp16",
-                        "kv_lora_rank": 128, "rope_dim": 16, "kv_dtype": "fp8_block"{}}})",
-                   fields);
-}
-std::string small_sparse() { return small(R"(, "topk": 70)"); }
-
 constexpr std::string_view kMixed = "q=21,kv=70+q=0,kv=5+q=3,kv=131+kv=1+q=4,kv=2+kv=0,pad=2";
 constexpr std::string_view kDecodes = "kv=700+kv=33+kv=64+kv=0";
 
 TEST(Mla, EveryRouteIsRightInBothFormats) {
   for (const std::string_view format : {std::string_view(), kFp8}) {
-    const Rig rig(shard(format), {.sm_count = 4});
+    const Rig rig(mla_shard(format), {.sm_count = 4});
     const Outcome mixed = rig.check(kMixed, {.max_q_len = 21});
     const Outcome drafts = rig.check("q=4,kv=300+q=2,kv=40");
     const Outcome decodes = rig.check(kDecodes);
@@ -52,12 +40,12 @@ TEST(Mla, EveryRouteIsRightInBothFormats) {
 
 TEST(Mla, TakesAnyHeadCountAndLatentSize) {
   for (const auto& [json, target] : {
-           std::pair{small(), "sm_90a"},
-           {small_sparse(), "sm_90a"},
+           std::pair{small_mla(), "sm_90a"},
+           {small_sparse_mla(), "sm_90a"},
            {R"({"op": "mla", "num_heads": 1, "scale": -0.2, "page_size": 1, "kv_lora_rank": 16, "rope_dim": 0})",
             "sm_80"},
            {R"({"op": "mla", "num_heads": 37, "scale": 0.1, "page_size": 5, "kv_lora_rank": 80, "topk": 9})", "sm_86"},
-           {shard(R"(, "rope_dim": 128, "kv_dtype": "fp8_block", "topk": 33)", 3), "sm_120"},
+           {mla_shard(R"(, "rope_dim": 128, "kv_dtype": "fp8_block", "topk": 33)", 3), "sm_120"},
        }) {
     const Rig rig(json, {.target = target, .sm_count = 4});
     rig.check(kMixed);
@@ -68,10 +56,10 @@ TEST(Mla, TakesAnyHeadCountAndLatentSize) {
 // On sm_90a these have wgmma in every kernel.
 TEST(Mla, ManyHeadsAreRightOnEveryRoute) {
   for (const std::string& json : {
-           shard("", 128),
-           shard(kSparseFp8, 128),
-           shard(R"(, "dtype": "fp16", "kv_dtype": "fp8_block", "rope_dim": 48, "topk": 200)", 33),
-           shard(R"(, "kv_lora_rank": 384, "rope_dim": 0, "topk": 130)", 70),
+           mla_shard("", 128),
+           mla_shard(kSparseFp8, 128),
+           mla_shard(R"(, "dtype": "fp16", "kv_dtype": "fp8_block", "rope_dim": 48, "topk": 200)", 33),
+           mla_shard(R"(, "kv_lora_rank": 384, "rope_dim": 0, "topk": 130)", 70),
        }) {
     const Rig rig(json, {.sm_count = 3});
     rig.check("q=9,kv=70+q=0,kv=5+q=2,kv=131+q=2,kv=1,pad=1", {.max_q_len = 9, .max_kv_len = 1});
@@ -81,7 +69,7 @@ TEST(Mla, ManyHeadsAreRightOnEveryRoute) {
 }
 
 TEST(Mla, TakesAnyStridesAndFarPages) {
-  for (const std::string& json : {small(), small_sparse()}) {
+  for (const std::string& json : {small_mla(), small_sparse_mla()}) {
     const Rig rig(json, {.sm_count = 4});
     for (const std::string_view workload : {kMixed, kDecodes}) {
       check_reversed(rig, workload);
@@ -92,7 +80,7 @@ TEST(Mla, TakesAnyStridesAndFarPages) {
 
 // In the cache, both as a code times its scale and as bf16, 65,504 is 65,536.
 TEST(Mla, TheLargestFp16ValuesSurviveTheFp8Cache) {
-  const Rig rig(small());
+  const Rig rig(small_mla());
   TensorSet inputs = rig.random_inputs("kv=1");
   std::vector<double> key(144, 1000);
   key[5] = key[130] = 65504;
@@ -106,7 +94,7 @@ TEST(Mla, TheLargestFp16ValuesSurviveTheFp8Cache) {
 }
 
 TEST(Mla, AGraphCapturedAtLengthOneReplaysAtAnyLength) {
-  const Rig rig(small());
+  const Rig rig(small_mla());
   TensorSet inputs = rig.random_inputs("kv=9000+kv=300");
   TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
   StagedCall staged = rig.stage(tensors, {1, 1});
@@ -121,7 +109,7 @@ TEST(Mla, AGraphCapturedAtLengthOneReplaysAtAnyLength) {
 }
 
 TEST(Mla, GarbageInTheMetadataNeverStrays) {
-  for (const std::string& json : {small(), small_sparse()}) {
+  for (const std::string& json : {small_mla(), small_sparse_mla()}) {
     const Rig rig(json, {.sm_count = 4});
     run_with_garbage(rig, "seq_lens", kNoRaces, kMixed, 12);
     run_with_garbage(rig, "block_table", kNoRaces, kMixed, 12);
@@ -130,8 +118,8 @@ TEST(Mla, GarbageInTheMetadataNeverStrays) {
 }
 
 TEST(SparseMla, EqualsDenseWhenEveryPositionIsListed) {
-  const Rig dense(shard(kFp8));
-  const Rig sparse(shard(kSparseFp8));
+  const Rig dense(mla_shard(kFp8));
+  const Rig sparse(mla_shard(kSparseFp8));
   const Rig indexer(R"({"op": "dsa_index", "num_heads": 32, "topk": 2048, "page_size": 64})");
   constexpr std::string_view kShort = "q=2,kv=2048+q=3,kv=40";
   TensorSet inputs = dense.random_inputs(kShort);
@@ -142,8 +130,8 @@ TEST(SparseMla, EqualsDenseWhenEveryPositionIsListed) {
 }
 
 TEST(SparseMla, ARowMayListNothingOrRepeatsOrLaterPositions) {
-  const Rig rig(small_sparse());
-  TensorSet inputs = Rig(small()).random_inputs("q=4,kv=50");
+  const Rig rig(small_sparse_mla());
+  TensorSet inputs = Rig(small_mla()).random_inputs("q=4,kv=50");
   HostTensor& indices = inputs.emplace("indices", HostTensor(DType::kInt32, {4, 70})).first->second;
   indices.poison();
   indices.set(0 * 70 + 69, 49);
@@ -154,7 +142,7 @@ TEST(SparseMla, ARowMayListNothingOrRepeatsOrLaterPositions) {
 
 // The slots past a sequence's end hold NaN, so a read of one would show.
 TEST(SparseMla, AnIndexPastItsSequenceIsNeverRead) {
-  const Rig rig(small_sparse());
+  const Rig rig(small_sparse_mla());
   TensorSet inputs = rig.random_inputs("q=2,kv=50+kv=200");
   TensorSet wrong = inputs;
   for (const auto& [entry, position] : {std::pair{0, 50.0}, {3, 59.0}, {71, 199.0}, {75, 2147483647.0}, {209, 200.0}}) {
@@ -169,8 +157,8 @@ TEST(SparseMla, AnIndexPastItsSequenceIsNeverRead) {
 class MlaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(MlaSpills, NoneAtDeepSeeksSizes) {
-  expect_no_spills(shard(), GetParam());
-  expect_no_spills(shard(kSparseFp8, 128), GetParam());
+  expect_no_spills(mla_shard(), GetParam());
+  expect_no_spills(mla_shard(kSparseFp8, 128), GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, MlaSpills, testing::Values("sm_80", "sm_86", "sm_90a", "sm_120"),
@@ -186,7 +174,7 @@ class MlaWork : public testing::Test {
 TEST_F(MlaWork, DecodeReadsEachTokenOnceWithFewBankConflicts) {
   for (const auto& [format, token_bytes] : {std::pair{std::string_view(), 1152}, {kFp8, 656}}) {
     // A sixteenth of the SMs and of the keys of 4 x 16,384 on an H100.
-    const sim::Counters work = Rig(shard(format), {.sm_count = 8}).check("kv=4096").counters.value();
+    const sim::Counters work = Rig(mla_shard(format), {.sm_count = 8}).check("kv=4096").counters.value();
     EXPECT_LE(work.global_read_bytes, 1.25 * 4096 * token_bytes) << format;
     EXPECT_LE(work.shared_wavefronts, 1.10 * work.ideal_shared_wavefronts) << format;
     EXPECT_EQ(work.mma_flops, 2 * 16 * 4096 * (576 + 512)) << format;
@@ -194,7 +182,7 @@ TEST_F(MlaWork, DecodeReadsEachTokenOnceWithFewBankConflicts) {
 }
 
 TEST_F(MlaWork, SparseReadsDoNotGrowWithTheContext) {
-  const Rig rig(shard(kSparseFp8));
+  const Rig rig(mla_shard(kSparseFp8));
   const auto near = static_cast<double>(rig.check("kv=4k").counters.value().global_read_bytes);
   const auto far = static_cast<double>(rig.check("kv=32k").counters.value().global_read_bytes);
   EXPECT_NEAR(far / near, 1, 0.05);

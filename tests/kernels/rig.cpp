@@ -59,11 +59,20 @@ Outcome Rig::run(const TensorSet& inputs, LengthHints hints) const {
   Outcome outcome{harness::with_outputs(spec(), inputs)};
   harness::StagedCall staged = stage(outcome.tensors, hints);
   outcome.counters = staged.run();
+  outcome.fault = take_fault();
   for (const auto& launch : staged.report().launches) outcome.kernels.push_back(launch.kernel.kernel->name);
   return outcome;
 }
 
+std::string Rig::take_fault() const try {
+  engine_->faults().check();
+  return "";
+} catch (const Error& error) {
+  return error.what();
+}
+
 void Rig::expect_right(const TensorSet& inputs, const TensorSet& outputs) const {
+  EXPECT_EQ(take_fault(), "");
   harness::check_inputs(spec(), inputs);
   expect_agreement(harness::reference(spec(), inputs), outputs);
 }
@@ -71,6 +80,7 @@ void Rig::expect_right(const TensorSet& inputs, const TensorSet& outputs) const 
 Outcome Rig::check(const TensorSet& inputs, LengthHints hints) const {
   Outcome outcome = run(inputs, hints);
   SCOPED_TRACE(formatted("{} on {}, by {}", spec().canonical, target().name, joined(outcome.kernels)));
+  EXPECT_EQ(outcome.fault, "");
   expect_right(inputs, outcome.tensors);
   return outcome;
 }

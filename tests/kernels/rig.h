@@ -29,6 +29,7 @@ struct Outcome {
   harness::TensorSet tensors;  // inputs and outputs, after the launch
   std::vector<std::string> kernels;
   std::optional<sim::Counters> counters;
+  std::string fault;  // what the kernels reported of wrong metadata
 };
 
 // One operator in an engine of its own, on the device under test. The simulator stands in for a CUDA device here, with
@@ -48,6 +49,8 @@ class Rig {
   // `tensors` holds the outputs too, and must outlive the call.
   harness::StagedCall stage(harness::TensorSet& tensors, harness::LengthHints hints = {}) const;
   Outcome run(const harness::TensorSet& inputs, harness::LengthHints hints = {}) const;
+  // The report of wrong metadata that the next launch would fail with, or nothing.
+  std::string take_fault() const;
 
   // These fail the test unless the outputs agree with the float64 reference.
   void expect_right(const harness::TensorSet& inputs, const harness::TensorSet& outputs) const;

@@ -87,7 +87,7 @@ SIZE(kernelgen_argument, 16);
 FIELD(kernelgen_argument, 0, const char*, name);
 FIELD(kernelgen_argument, 8, const kernelgen_tensor*, tensor);
 
-SIZE(kernelgen_call, 64);
+SIZE(kernelgen_call, 72);
 FIELD(kernelgen_call, 0, size_t, struct_size);
 FIELD(kernelgen_call, 8, const kernelgen_argument*, arguments);
 FIELD(kernelgen_call, 16, size_t, argument_count);
@@ -96,6 +96,7 @@ FIELD(kernelgen_call, 32, void*, workspace);
 FIELD(kernelgen_call, 40, size_t, workspace_bytes);
 FIELD(kernelgen_call, 48, int64_t, max_q_len);
 FIELD(kernelgen_call, 56, int64_t, max_kv_len);
+FIELD(kernelgen_call, 64, uint64_t, zero_padding);
 
 SIZE(kernelgen_model_options, 32);
 FIELD(kernelgen_model_options, 0, size_t, struct_size);

@@ -3,6 +3,7 @@
 #include <kernelgen/kernelgen.h>
 #include <kernelgen/kv.h>
 
+kernelgen_status kernelgen_context_check(const kernelgen_context*);
 kernelgen_status kernelgen_context_counters(const kernelgen_context*, kernelgen_counters*);
 kernelgen_status kernelgen_context_create(const kernelgen_options*, kernelgen_context**);
 void kernelgen_context_destroy(kernelgen_context*);

@@ -105,6 +105,10 @@ void* function_named(std::string_view name) {
        erased(+[](CUstream, CUstreamCaptureStatus* status) { return give(status, CU_STREAM_CAPTURE_STATUS_NONE); })},
       {"cuThreadExchangeStreamCaptureMode", erased(+[](CUstreamCaptureMode*) { return CUDA_SUCCESS; })},
       {"cuMemHostAlloc", erased(allocate_pinned)},
+      {"cuMemHostRegister", erased(+[](void*, std::size_t, unsigned) { return CUDA_SUCCESS; })},
+      {"cuMemHostGetDevicePointer", erased(+[](CUdeviceptr* address, void* memory, unsigned) {
+         return give(address, reinterpret_cast<CUdeviceptr>(memory));
+       })},
       {"cuMemFreeHost", erased(free_pinned)},
       {"cuDeviceGet", erased(get_device)},
       {"cuDeviceGetName", erased(get_name)},

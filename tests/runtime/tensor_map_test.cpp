@@ -73,7 +73,9 @@ class MappedArgument : public testing::Test {
     return argument.packed(bytes);
   }
 
-  ReadyLaunch ready(const PackedArgument& argument) const { return {call, {{{0, 1, argument}}}, {{.name = "kernel"}}}; }
+  ReadyLaunch ready(const PackedArgument& argument) const {
+    return {call, {{{0, 1, argument}}}, {{.name = "kernel"}}, FaultLog(driver, 0)};
+  }
 
   std::uint64_t& address(std::string_view tensor) { return addresses[call.index_of(tensor)]; }
 

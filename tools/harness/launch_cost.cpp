@@ -19,7 +19,8 @@ class BareCall {
     const BoundCall bound(staged.op().spec().signature, staged.call());
     arguments_.reserve(staged.report().launches.size());
     for (const CallReport::Launch& launch : staged.report().launches) {
-      bytes_.push_back(arguments_.emplace_back(launch.argument).with(bound.addresses(), staged.stream().driver()));
+      KernelArgument& argument = arguments_.emplace_back(launch.argument, staged.report().fault_record);
+      bytes_.push_back(argument.with(bound.addresses(), staged.stream().driver()));
     }
   }
 

@@ -21,7 +21,8 @@ extern "C" {
 
 typedef enum kernelgen_status {
   KERNELGEN_OK = 0,
-  KERNELGEN_BAD_INPUT = 1,   /* a spec, tensor or option is wrong; nothing was launched */
+  KERNELGEN_BAD_INPUT =
+      1, /* a spec, tensor or option is wrong, or an earlier launch's metadata; nothing was launched */
   KERNELGEN_UNAVAILABLE = 2, /* NVRTC, the driver or a GPU is missing */
   KERNELGEN_NOT_CACHED = 3,  /* a kernel is not in the cache, and compiling is switched off */
   KERNELGEN_COMPILE_FAILED = 4,
@@ -88,7 +89,7 @@ typedef void (*kernelgen_compile_callback)(void* user_data, const char* kernel, 
 
 enum {
   KERNELGEN_FLAG_NO_COMPILE = 1,     /* a cache miss is an error; KERNELGEN_NO_COMPILE=1 does the same */
-  KERNELGEN_FLAG_CHECK_METADATA = 2, /* each launch reads its metadata back and checks it; so does KERNELGEN_CHECK=1 */
+  KERNELGEN_FLAG_CHECK_METADATA = 2, /* a launch on a GPU waits, and checks its metadata first; or KERNELGEN_CHECK=1 */
   KERNELGEN_FLAG_PORTABLE = 4        /* the kernels that all GPUs share: sm_90's on Hopper, and no change elsewhere */
 };
 
@@ -126,6 +127,12 @@ typedef struct kernelgen_counters {
 
 KERNELGEN_API kernelgen_status kernelgen_context_counters(const kernelgen_context* context,
                                                           kernelgen_counters* counters);
+
+/* Host tensors' metadata is checked before a launch. On a GPU, kernels record the first wrong offset, length or index
+ * that a live row needs, and the context's next launch on that GPU fails with KERNELGEN_BAD_INPUT and names it. This
+ * function reports it in the same way, for any GPU. Call it after waiting for a graph's replay, or for a last launch.
+ * It does not synchronise or call the driver, and each fault is reported once. */
+KERNELGEN_API kernelgen_status kernelgen_context_check(const kernelgen_context* context);
 
 /* An operator is a loaded spec. Loading compiles nothing, and equal specs share their kernels and launch blocks. */
 
@@ -172,6 +179,9 @@ typedef struct kernelgen_call {
   /* Hints that affect speed only; 0 for none. */
   int64_t max_q_len;
   int64_t max_kv_len;
+  /* With bit i set, the output arguments[i] gets zeros in the rows outside every sequence, in the same launches.
+   * Otherwise those rows are left as they are. */
+  uint64_t zero_padding;
 } kernelgen_call;
 
 /* Queues the operator's kernels on the stream, and keeps no pointer into `call`. It never synchronises, allocates

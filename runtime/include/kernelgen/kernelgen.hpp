@@ -93,6 +93,7 @@ struct LaunchOptions {
   std::size_t workspace_bytes = 0;
   std::int64_t max_q_len = 0;
   std::int64_t max_kv_len = 0;
+  std::uint64_t zero_padding = 0;
 };
 
 class Operator {
@@ -109,9 +110,9 @@ class Operator {
   }
 
   void launch(const kernelgen_argument* arguments, std::size_t count, const LaunchOptions& options) const {
-    const kernelgen_call call{sizeof call,       arguments,         count,
-                              options.stream,    options.workspace, options.workspace_bytes,
-                              options.max_q_len, options.max_kv_len};
+    const kernelgen_call call{sizeof call,       arguments,          count,
+                              options.stream,    options.workspace,  options.workspace_bytes,
+                              options.max_q_len, options.max_kv_len, options.zero_padding};
     detail::check(kernelgen_launch(get(), &call));
   }
   void launch(std::initializer_list<kernelgen_argument> arguments, const LaunchOptions& options) const {
@@ -150,6 +151,8 @@ class Context {
     detail::check(kernelgen_context_counters(get(), &result));
     return result;
   }
+
+  void check() const { detail::check(kernelgen_context_check(get())); }
 
   kernelgen_context* get() const { return handle_.get(); }
 

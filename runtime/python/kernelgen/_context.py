@@ -61,6 +61,13 @@ class Context:
     def counters(self) -> Counters:
         return Counters(*self._native.counters())
 
+    def check(self) -> None:
+        """Raises BadInputError if a kernel has met wrong metadata on a GPU, as the next call would.
+
+        It waits for nothing. Call it after synchronising with a CUDA graph's replay, or with a last call.
+        """
+        self._native.check()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 

@@ -70,21 +70,21 @@ class Operator:
             self._native = load_native(self._canonical, self._context)
         return self._native
 
-    def _launch(self, arguments: dict[str, Any], gradients: bool) -> dict[str, Any]:
+    def _launch(self, arguments: dict[str, Any], gradients: bool, allocated: tuple[str, ...] = ()) -> dict[str, Any]:
         for output in self._outputs:
             if arguments.get(output[0]) is None:
-                allocate_outputs(self._outputs, arguments)
+                allocated += allocate_outputs(self._outputs, arguments)
                 break
-        written = (self._native or self._loaded()).launch(arguments, gradients)
-        return self._export_and_launch(arguments) if written is None else written
+        written = (self._native or self._loaded()).launch(arguments, gradients, allocated)
+        return self._export_and_launch(arguments, allocated) if written is None else written
 
-    def _export_and_launch(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _export_and_launch(self, arguments: dict[str, Any], allocated: tuple[str, ...]) -> dict[str, Any]:
         """For tensors that lack DLPack's C exchange API, and for refusing what is no fit tensor."""
         tensors = self._checked_tensors(arguments)
         if any(_frameworks.dispatches_in_python(type(tensor)) for tensor in tensors.values()):
             from kernelgen import _torch_op
 
-            return _torch_op.call(self, arguments)
+            return _torch_op.call(self, arguments, allocated)
         device = _frameworks.device_of(*next(iter(tensors.items())))
         stream = _frameworks.current_stream(device, tensors.values())
 
@@ -98,7 +98,7 @@ class Operator:
                 tensor._gate.check(name)
             else:
                 capsules[name] = _frameworks.exported(name, tensor, stream)
-        if self._loaded().launch(arguments | capsules, False, stream, allocate) is None:
+        if self._loaded().launch(arguments | capsules, False, allocated, stream, allocate) is None:
             raise BadInputError("another thread closed the step before the call was launched")
         written = self._written_among(arguments)
         for tensor in written.values():

@@ -8,11 +8,17 @@ from kernelgen._frameworks import DTYPE_NAMES, check_tensor, current_stream, dev
 from kernelgen._signature import Output, Size
 
 
-def allocate_outputs(outputs: tuple[Output, ...], arguments: dict[str, Any]) -> None:
-    """Leaves out one whose sizes an input fails to give, so that the library names the fault of that input."""
+def allocate_outputs(outputs: tuple[Output, ...], arguments: dict[str, Any]) -> tuple[str, ...]:
+    """Gives their names. They hold old memory, so the launch must zero their padding rows.
+
+    It leaves out one whose sizes an input fails to give, so that the library names the fault of that input.
+    """
+    allocated: tuple[str, ...] = ()
     for name, dtype, sizes, optional in outputs:
         if is_left_to_allocate(name, optional, arguments):
             arguments[name] = _allocated(dtype, sizes, arguments)
+            allocated += (name,)
+    return allocated
 
 
 def is_left_to_allocate(name: str, optional: bool, arguments: dict[str, Any]) -> bool:

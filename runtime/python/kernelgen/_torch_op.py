@@ -17,6 +17,7 @@ from kernelgen._outputs import allocate_outputs, is_left_to_allocate
 from kernelgen._signature import Output, Signature, signature_of
 
 HINTS = ("max_q_len", "max_kv_len")
+ALLOCATED = "+"  # before the name of an output that the caller did not give
 
 mend_view_offsets()
 
@@ -50,12 +51,14 @@ def run(
 ) -> None:
     """`names` has those of the four lists, in order; a pool's token, among `written`, has none."""
     values = [*read, *written, *(_tensor.by_serial[serial] for serial in pooled), *hints]
-    arguments = {name: value for name, value in zip(names.split(","), values, strict=True) if name}
+    marked = names.split(",")
+    arguments = {name.removeprefix(ALLOCATED): value for name, value in zip(marked, values, strict=True) if name}
+    allocated = tuple(name.removeprefix(ALLOCATED) for name in marked if name.startswith(ALLOCATED))
     operator = operator_for(spec, context)
     for name, value in arguments.items():
         if dispatches_in_python(type(value)):
             raise BadInputError(f"{name}: is a {type(value).__name__}, but must be a plain tensor")
-    operator._launch({output[0]: None for output in operator._outputs} | arguments, False)
+    operator._launch({output[0]: None for output in operator._outputs} | arguments, False, allocated)
 
 
 launch = torch.library.custom_op("kernelgen::launch", run, mutates_args=["written"])
@@ -69,13 +72,13 @@ launch_on_pool = torch.library.custom_op(
 @launch_on_pool.register_fake
 def trace(_spec: str, _context: int, names: str, read: Sequence[Any], written: Sequence[Any], *_: Any) -> None:
     for name, tensor in zip(names.split(",")[len(read) :], written, strict=False):
-        check_written(name, tensor)
+        check_written(name.removeprefix(ALLOCATED), tensor)
 
 
-def call(operator: Operator, arguments: dict[str, Any]) -> dict[str, Any]:
+def call(operator: Operator, arguments: dict[str, Any], allocated: tuple[str, ...] = ()) -> dict[str, Any]:
     tensors = operator._checked_tensors(arguments)
     check_sizing_inputs(operator._outputs, arguments)
-    allocate_outputs(operator._outputs, arguments)
+    allocated += allocate_outputs(operator._outputs, arguments)
     tensors.update(operator._written_among(arguments))
     read, written, pooled, tokens = {}, {}, {}, []
     for name, tensor in tensors.items():
@@ -85,7 +88,7 @@ def call(operator: Operator, arguments: dict[str, Any]) -> dict[str, Any]:
         elif not isinstance(tensor, torch.Tensor):
             raise BadInputError(f"{name}: must be a tensor of PyTorch or of a KvPool while PyTorch traces the call")
         elif name in operator._written or name not in operator._names:
-            written[name] = tensor
+            written[ALLOCATED + name if name in allocated else name] = tensor
         else:
             read[name] = tensor
     tokens = [token for index, token in enumerate(tokens) if not any(token is other for other in tokens[:index])]

@@ -60,12 +60,25 @@ nb::list signature_of(const Operator& op) {
   return tensors;
 }
 
+// The bits of the outputs that Python has allocated, whose names are in `allocated`.
+std::uint64_t argument_bits(const kernelgen_call& call, const nb::tuple& allocated) {
+  std::uint64_t bits = 0;
+  for (const nb::handle name : allocated) {
+    const std::string_view wanted = nb::borrow<nb::str>(name).c_str();
+    for (std::size_t index = 0; index < call.argument_count; ++index) {
+      if (call.arguments[index].name == wanted) bits |= std::uint64_t{1} << index;
+    }
+  }
+  return bits;
+}
+
 // Gives None, and has launched nothing, if Python must first export the tensors or name the stream.
-nb::object launch(const Operator& op, const nb::dict& arguments, bool gradients, std::optional<std::uintptr_t> stream,
-                  nb::handle allocate) {
+nb::object launch(const Operator& op, const nb::dict& arguments, bool gradients, const nb::tuple& allocated_outputs,
+                  std::optional<std::uintptr_t> stream, nb::handle allocate) {
   BorrowedCall borrowed(op.loaded->spec().signature);
   if (!borrowed.borrow(arguments, gradients)) return nb::none();
   kernelgen_call& call = borrowed.call();
+  call.zero_padding = argument_bits(call, allocated_outputs);
   const dlpack::Exchange* const exchange = borrowed.exchange();
   if (stream) {
     call.stream = stream_from(*stream);
@@ -114,6 +127,7 @@ void bind_operators(nb::module_& module) {
   nb::class_<Context>(module, "Context")
       .def(nb::new_(&create_context))
       .def("counters", &counters_of)
+      .def("check", [](const Context& context) { context.engine->faults().check(); })
       .def("load_json", loader([](const std::string& json) { return parse_spec(json); }))
       .def("load_file", loader([](const std::string& path) { return read_spec(path); }));
 
@@ -123,7 +137,8 @@ void bind_operators(nb::module_& module) {
       .def("prepare",
            [](const Operator& op, DeviceId device) { without_gil([&] { op.loaded->prepare(device_from(device)); }); })
       .def("workspace_size", &workspace_size)
-      .def("launch", &launch, "arguments"_a, "gradients"_a, "stream"_a = nb::none(), "allocate"_a = nb::none());
+      .def("launch", &launch, "arguments"_a, "gradients"_a, "allocated_outputs"_a, "stream"_a = nb::none(),
+           "allocate"_a = nb::none());
 
   module.def("model_specs", &model_specs);
   module.def("shape_in_capsule", &shape_in_capsule);

@@ -70,6 +70,22 @@ void allocate_pinned(void** memory, std::size_t bytes, unsigned flags) {
   the<AddressSpace>().shared_with_host[address] = {address, address + bytes};
 }
 
+void register_pinned(void* memory, std::size_t bytes, unsigned flags) {
+  forbid_during_capture("pinning memory");
+  if ((flags & CU_MEMHOSTREGISTER_DEVICEMAP) == 0) return;
+  const U64 address = device_address(memory);
+  const std::lock_guard lock(the<AddressSpace>().mutex);
+  the<AddressSpace>().shared_with_host[address] = {address, address + bytes};
+}
+
+void find_device_address(CUdeviceptr* address, void* memory, unsigned /*flags*/) {
+  const std::lock_guard lock(the<AddressSpace>().mutex);
+  if (range_holding(the<AddressSpace>().shared_with_host, device_address(memory)) == nullptr) {
+    fault(CUDA_ERROR_INVALID_VALUE, "the memory is not pinned and mapped for the device");
+  }
+  required(address) = device_address(memory);
+}
+
 void free_pinned(void* memory) {
   forbid_during_capture("freeing memory");
   {
@@ -121,6 +137,8 @@ void add_memory_functions(Driver& driver) {
   driver.memory_allocate = entry_point<allocate>;
   driver.memory_free = entry_point<deallocate>;
   driver.host_allocate = entry_point<allocate_pinned>;
+  driver.host_register = entry_point<register_pinned>;
+  driver.host_device_address = entry_point<find_device_address>;
   driver.host_free = entry_point<free_pinned>;
 }
 

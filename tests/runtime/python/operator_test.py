@@ -182,10 +182,28 @@ def test_a_context_has_its_own_cache_and_counts(tmp_path, caplog):
     assert server.counters() == (1, 0, 0)
 
 
-def test_checked_metadata_names_the_wrong_entry():
-    checked = kernelgen.load(PACKED, kernelgen.Context(check_metadata=True))
+@pytest.mark.parametrize("check_metadata", [False, True])
+def test_the_wrong_metadata_of_host_tensors_is_named(check_metadata):
+    context = kernelgen.Context(check_metadata=check_metadata)
+    checked = kernelgen.load(PACKED, context)
     with pytest.raises(kernelgen.BadInputError, match=r"cu_seqlens_k\[2\]"):
         checked(**packed_inputs() | {"cu_seqlens_k": np.int32([0, 7, 99])})
+    context.check()
+
+
+def test_a_written_tensor_may_interleave_with_another_but_not_overlap_it():
+    inputs, rows = packed_inputs(), np.zeros((7, 8, 32), np.float16)
+    rows[:6, :4] = inputs["q"]
+    inputs["q"] = rows[:6, :4]
+    assert_attends(attention(**inputs, out=rows[1:, 4:])["out"], inputs)
+    with pytest.raises(kernelgen.BadInputError, match="out: is written, but shares its memory with q"):
+        attention(**inputs, out=rows[1:, 3:7])
+
+
+def test_a_workspace_that_starts_inside_an_input_is_refused():
+    inputs = packed_inputs((1,), (15000,))
+    with pytest.raises(kernelgen.BadInputError, match="workspace: is written, but shares its memory with v"):
+        attention(**inputs, workspace=inputs["v"][64:].view(np.uint8))
 
 
 def test_bad_options_are_refused():

@@ -51,6 +51,23 @@ def test_slices_of_one_projection_need_no_copy():
     assert_attends(out, arrays)
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_padding_rows_get_zeros_only_in_the_outputs_that_the_call_allocates(wrap):
+    inputs = tensors(packed_inputs() | {"cu_seqlens_q": np.int32([1, 3, 4])})
+    given = torch.full((6, HEADS, 32), 7, dtype=torch.float16)
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+    try:
+        lse = wrap(lambda: attention(**inputs, out=given)["lse"])()
+        out = wrap(attend)(**inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    padding = [0, 4, 5]
+    assert (given[padding] == 7).all()
+    assert not lse[padding].any()
+    assert not out[padding].any()
+    assert torch.equal(out[1:4], given[1:4])
+
+
 def test_torch_and_numpy_mix():
     arrays = packed_inputs()
     out = attention(**arrays | {"q": torch.from_numpy(arrays["q"])})["out"]
