@@ -35,6 +35,7 @@ Rig::Rig(std::string_view spec_json, const RigOptions& options) : device_{KERNEL
   if (const auto name = environment_value("KERNELGEN_TEST_ARCH")) chosen.target = &parse_target(*name);
   if (const auto ordinal = gpu_under_test()) {
     device_.index = *ordinal;
+    chosen.portable = !parse_target(options.target).specific;
   } else {
     if (chosen.target == nullptr) chosen.target = &parse_target(options.target);
     chosen.gpu_driver = &sim::driver();

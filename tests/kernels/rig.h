@@ -18,9 +18,10 @@ namespace kernelgen {
 bool testing_on_gpu();
 
 struct RigOptions {
-  // These two describe the simulated GPU. KERNELGEN_TEST_ARCH replaces the target, on a real GPU too.
+  // A real GPU runs its own best kernels for an `a` target, and its portable ones for any other.
+  // KERNELGEN_TEST_ARCH replaces the target everywhere.
   std::string_view target = "sm_90a";
-  int sm_count = 0;
+  int sm_count = 0;  // of the simulated GPU
   KernelCacheOptions cache = {.folder = shared_test_cache()};
   bool check_metadata = false;
 };
