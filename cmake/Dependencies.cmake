@@ -46,7 +46,7 @@ if(KERNELGEN_PYTHON_PACKAGE)
     execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
       OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
     if(NOT nanobind_DIR)
-      kernelgen_lacks("nanobind, for the Python package: ${Python_EXECUTABLE} -m pip install nanobind")
+      kernelgen_lacks("nanobind, for the Python package: ${Python_EXECUTABLE} -m pip install nanobind nanobind-backend")
     endif()
   else()
     kernelgen_lacks("Python 3.11 or newer with its headers, for the Python package" python3-dev)

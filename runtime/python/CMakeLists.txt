@@ -4,18 +4,18 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/python/kernelgen)
 
 # The runtime is linked in and hidden, so it never meets another libkernelgen of the same process.
+# One binary serves every Python: it keeps to the stable ABI, and leaves the rest to the package nanobind-backend.
 nanobind_add_module(kernelgen_python NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS
+  BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11 NB_DOMAIN kernelgen
   native/borrowed_call.cpp native/gil.cpp native/kv.cpp native/module.cpp native/operators.cpp native/workspace.cpp)
 target_link_libraries(kernelgen_python PRIVATE kernelgen_runtime)
 target_link_options(kernelgen_python PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map LINKER:-z,now)
-# The name of nanobind's own library depends on the options and on the interpreter.
-get_directory_property(nanobind_library BUILDSYSTEM_TARGETS)
-list(REMOVE_ITEM nanobind_library kernelgen_python)
-target_compile_options(${nanobind_library} PRIVATE -w)
 set_source_files_properties(native/module.cpp PROPERTIES COMPILE_DEFINITIONS KERNELGEN_VERSION="${PROJECT_VERSION}")
 set_target_properties(kernelgen_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 
+# Python would prefer a module of this name, if the folder held one.
+file(REMOVE ${package}/_native${NB_SUFFIX})
 file(MAKE_DIRECTORY ${package}/bin)
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/kernelgen ${package}/bin/kernelgen SYMBOLIC)
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kernelgen kernelgen/*)

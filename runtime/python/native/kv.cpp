@@ -41,7 +41,7 @@ std::shared_ptr<Memory> freed_when_idle(Memory* memory, Device device) {
             if (device.driver->is_simulator()) return;
             try {
               std::optional<GilReleased> released;
-              if (PyGILState_Check() != 0) released.emplace();
+              if (holds_gil()) released.emplace();
               const DeviceScope scope(device);
               device.driver->context_synchronize();
             } catch (const Error&) {  // NOLINT(*-empty-catch): a device that has failed runs nothing
