@@ -85,6 +85,9 @@ CUresult allocate_pinned(void** memory, std::size_t bytes, unsigned /*flags*/) {
 
 CUresult free_pinned(void* memory) {
   ::operator delete(memory);
+CUresult synchronize_stream(CUstream stream) {
+  if (current() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  if (stream == state().last_launch.stream) state().launches_awaited = state().launch_count;
   return CUDA_SUCCESS;
 }
 
@@ -122,6 +125,7 @@ void* function_named(std::string_view name) {
       {"cuModuleGetFunction", erased(get_function)},
       {"cuFuncSetAttribute", erased(set_function_attribute)},
       {"cuLaunchKernel", erased(launch)},
+      {"cuStreamSynchronize", erased(synchronize_stream)},
   };
   return functions.contains(name) ? functions.at(name) : erased(unsupported);
 }
@@ -146,6 +150,10 @@ Context new_context(CUdevice device) {
 extern "C" [[gnu::visibility("default")]] void stub_reset() { kernelgen::stub::reset(); }
 extern "C" [[gnu::visibility("default")]] CUstream stub_last_stream() {
   return kernelgen::stub::state().last_launch.stream;
+}
+extern "C" [[gnu::visibility("default")]] int stub_launch_count() { return kernelgen::stub::state().launch_count; }
+extern "C" [[gnu::visibility("default")]] int stub_launches_awaited() {
+  return kernelgen::stub::state().launches_awaited;
 }
 
 // cuda.h gives this the name cuGetProcAddress_v2.

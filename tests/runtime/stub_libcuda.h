@@ -45,6 +45,7 @@ struct State {
   std::deque<Module> modules;
   std::vector<Context*> context_stack;
   int launch_count = 0;
+  int launches_awaited = 0;  // those made before the host last waited for their stream
   Launch last_launch{};
 };
 
