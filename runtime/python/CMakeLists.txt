@@ -7,7 +7,8 @@ set(package ${PROJECT_BINARY_DIR}/python/kernelgen)
 # One binary serves every Python: it keeps to the stable ABI, and leaves the rest to the package nanobind-backend.
 nanobind_add_module(kernelgen_python NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS
   BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11 NB_DOMAIN kernelgen
-  native/borrowed_call.cpp native/gil.cpp native/kv.cpp native/module.cpp native/operators.cpp native/workspace.cpp)
+  native/borrowed_call.cpp native/gil.cpp native/kv.cpp native/module.cpp native/operators.cpp native/streams.cpp
+  native/workspace.cpp)
 target_link_libraries(kernelgen_python PRIVATE kernelgen_runtime)
 target_link_options(kernelgen_python PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map LINKER:-z,now)

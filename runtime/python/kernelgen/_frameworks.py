@@ -1,5 +1,6 @@
 """What a call needs of its tensors' library: new tensors, the current stream, and DLPack capsules."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterable
@@ -21,6 +22,7 @@ DTYPE_NAMES = {
 # NumPy holds these only through ml_dtypes, and does not export them.
 ML_DTYPES = {DTYPE_NAMES[name]: name for name in ("bf16", "fp8_e4m3")}
 LEGACY_STREAM = 1  # DLPack's number for the stream whose handle is 0
+NO_ORDERING = -1  # DLPack's number for a consumer that orders the streams itself
 
 
 class Framework(Protocol):
@@ -48,15 +50,35 @@ class CuPy:
 
 
 class Other:
-    """Gives NumPy's arrays on the host, and works on the default stream of a GPU."""
+    """A library whose streams we cannot name. On the host it gets NumPy's arrays."""
 
     def empty(self, shape: list[int], dtype: str, device: Device) -> Any:
         if device.type != HOST:
-            raise BadInputError(f"give the outputs and a workspace: only PyTorch and CuPy can allocate on {device}")
+            raise BadInputError(
+                f"give the outputs and a workspace: only PyTorch, CuPy and JAX can allocate on {device}"
+            )
         return imported("numpy").empty(shape, numpy_dtype(dtype))
 
     def current_stream(self, device: Device) -> int:
         return 0
+
+
+class Jax(Other):
+    def empty(self, shape: list[int], dtype: str, device: Device) -> Any:
+        if device.type == HOST:
+            return super().empty(shape, dtype, device)
+        jax = sys.modules["jax"]
+        gpu = next(gpu for gpu in jax.local_devices(backend="gpu") if gpu.local_hardware_id == device.ordinal)
+        return jax.numpy.zeros(shape, numpy_dtype(dtype), device=gpu)
+
+
+# In the order of who allocates for a call that mixes them. Each has a package and a class of tensors.
+FRAMEWORKS: tuple[tuple[Framework, str, str], ...] = (
+    (Torch(), "torch", "Tensor"),
+    (CuPy(), "cupy", "ndarray"),
+    (Jax(), "jax", "Array"),
+    (Other(), "builtins", "object"),
+)
 
 
 def imported(package: str) -> Any:
@@ -75,23 +97,39 @@ def is_of(tensor: object, package: str, class_name: str) -> bool:
     return isinstance(tensor, getattr(sys.modules.get(package), class_name, ()))
 
 
-def framework_of(tensors: Iterable[object], device: Device) -> Framework:
-    """PyTorch or CuPy if a tensor is theirs. For none but kernelgen's own, the one that the process uses."""
-    foreign = [tensor for tensor in tensors if hasattr(tensor, "__dlpack__") and not isinstance(tensor, Tensor)]
-    if any(is_of(tensor, "torch", "Tensor") for tensor in foreign):
-        return Torch()
-    if any(is_of(tensor, "cupy", "ndarray") for tensor in foreign):
-        return CuPy()
-    if foreign:
-        return Other()
+def frameworks_in_use(device: Device) -> list[Framework]:
+    """Those that may be working on a pool's tensors."""
     torch = sys.modules.get("torch")
-    if torch and (device.type == HOST or torch.cuda.is_initialized()):
-        return Torch()
-    return CuPy() if device.type == CUDA and sys.modules.get("cupy") else Other()
+    found: list[Framework] = [Torch()] if torch and (device.type == HOST or torch.cuda.is_initialized()) else []
+    if device.type == CUDA and sys.modules.get("cupy"):
+        found.append(CuPy())
+    return found
+
+
+def frameworks_of(tensors: Iterable[object], device: Device) -> list[Framework]:
+    """The tensors' libraries. Unless PyTorch or CuPy is among them, kernelgen's own tensors add those in use."""
+    tensors = [tensor for tensor in tensors if hasattr(tensor, "__dlpack__")]
+    foreign = [tensor for tensor in tensors if not isinstance(tensor, Tensor)]
+    rows = {next(row for row, (_, *names) in enumerate(FRAMEWORKS) if is_of(tensor, *names)) for tensor in foreign}
+    found = [FRAMEWORKS[row][0] for row in sorted(rows)]
+    if not found or (isinstance(found[0], Other) and len(foreign) < len(tensors)):
+        found += frameworks_in_use(device)
+    return found
+
+
+def framework_of(tensors: Iterable[object], device: Device) -> Framework:
+    """The one that allocates for a call on these tensors."""
+    return next(iter(frameworks_of(tensors, device)), Other())
+
+
+def current_streams(frameworks: Iterable[Framework], device: Device) -> list[int]:
+    """The first is the one to work on: a stream that the user chose comes before the default one."""
+    streams = [framework.current_stream(device) for framework in frameworks if not isinstance(framework, Other)]
+    return sorted(streams, key=lambda stream: stream == 0) or [0]
 
 
 def current_stream(device: Device, tensors: Iterable[object] = ()) -> int:
-    return framework_of(tensors, device).current_stream(device) if device.type == CUDA else 0
+    return current_streams(frameworks_of(tensors, device), device)[0] if device.type == CUDA else 0
 
 
 def dispatches_in_python(tensor_type: Any) -> bool:
@@ -134,21 +172,27 @@ def device_of(name: str, tensor: Any) -> Device:
 
 
 def exported(name: str, tensor: Any, stream: int) -> tuple[object, str | None]:
-    """A capsule whose memory is ready on `stream`, and the true dtype if the capsule has another."""
-    dtype = None
+    """A capsule for use on the stream of `ordered_stream`, and the true dtype if the capsule has another."""
+    dtype, device = None, device_of(name, tensor)
+    scope = contextlib.nullcontext()
     if is_of(tensor, "torch", "Tensor"):
-        torch, tensor = sys.modules["torch"], tensor.detach()
+        torch, tensor, stream = sys.modules["torch"], tensor.detach(), NO_ORDERING
+        if device.type == CUDA:  # PyTorch 2.9 exports only from its current device
+            scope = torch.cuda.device(device.ordinal)
         if tensor.dtype == torch.float8_e4m3fn:  # which PyTorch 2.8 does not export
             tensor, dtype = tensor.view(torch.uint8), "fp8_e4m3"
+    elif is_of(tensor, "cupy", "ndarray"):
+        stream = NO_ORDERING
     elif is_of(tensor, "numpy", "ndarray") and tensor.dtype.isbuiltin == 2:
         dtype = ML_DTYPES.get(tensor.dtype.name)
         tensor = tensor.view(f"u{tensor.itemsize}") if dtype else tensor
-    options = {"stream": stream or LEGACY_STREAM} if device_of(name, tensor).type == CUDA else {}
+    options = {"stream": stream or LEGACY_STREAM} if device.type == CUDA else {}
     try:
-        try:
-            capsule = tensor.__dlpack__(max_version=(1, 0), **options)
-        except TypeError:  # from before DLPack 1.0
-            capsule = tensor.__dlpack__(**options)
+        with scope:
+            try:
+                capsule = tensor.__dlpack__(max_version=(1, 0), **options)
+            except TypeError:  # from before DLPack 1.0
+                capsule = tensor.__dlpack__(**options)
     except (BufferError, RuntimeError) as error:
         raise BadInputError(f"{name}: has no DLPack form: {error}") from error
     if type(capsule).__name__ != "PyCapsule":

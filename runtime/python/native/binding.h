@@ -58,5 +58,6 @@ kernelgen_dtype dtype_named(std::string_view name, std::string_view origin);
 
 void bind_operators(nb::module_& module);
 void bind_kv(nb::module_& module);
+void bind_streams(nb::module_& module);
 
 }  // namespace kernelgen::python

@@ -125,6 +125,8 @@ bool BorrowedCall::borrow_tensor(const char* name, nb::handle value, bool writte
       refuse("{}: has no DLPack form: {}", name, take_python_error());
     }
     if (exchange_ == nullptr) exchange_ = type.exchange;
+    // Two libraries have two current streams, which Python orders.
+    if (exchange_ != type.exchange && tensor.device.type == KERNELGEN_DEVICE_CUDA) return false;
   } else if (type.has_view) {
     if (!gate_is_open(value)) return false;
     tensor = view_of(value);

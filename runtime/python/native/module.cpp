@@ -63,4 +63,5 @@ NB_MODULE(_native, module) {  // NOLINT: the macro's own code
   module.def("set_python_packages", [](const nb::bytes& folders) { kernelgen::set_python_packages(folders.c_str()); });
   bind_operators(module);
   bind_kv(module);
+  bind_streams(module);
 }
