@@ -85,6 +85,9 @@ CUresult allocate_pinned(void** memory, std::size_t bytes, unsigned /*flags*/) {
 
 CUresult free_pinned(void* memory) {
   ::operator delete(memory);
+  return CUDA_SUCCESS;
+}
+
 CUresult synchronize_stream(CUstream stream) {
   if (current() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   if (stream == state().last_launch.stream) state().launches_awaited = state().launch_count;

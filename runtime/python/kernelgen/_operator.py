@@ -3,7 +3,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self
 
-from kernelgen import _frameworks, _native
+from kernelgen import _frameworks, _native, _streams
 from kernelgen._context import Context, native_context, serial_of
 from kernelgen._devices import parse_device
 from kernelgen._documents import Document, encoded_path, is_path, json_text
@@ -86,21 +86,22 @@ class Operator:
 
             return _torch_op.call(self, arguments, allocated)
         device = _frameworks.device_of(*next(iter(tensors.items())))
-        stream = _frameworks.current_stream(device, tensors.values())
+        written = self._written_among(arguments)
+        _streams.wait_for_readers([*written.values(), arguments.get("workspace")])
+        capsules, workspaces = {}, []  # which hold their memory until its library has been ordered after the call
 
         def allocate(size: int) -> object:
-            workspace = _frameworks.framework_of(tensors.values(), device).empty([size], "uint8", device)
-            return _frameworks.exported("workspace", workspace, stream)[0]
+            workspaces.append(_frameworks.framework_of(tensors.values(), device).empty([size], "uint8", device))
+            return _frameworks.exported("workspace", workspaces[-1], stream)[0]
 
-        capsules = {}
-        for name, tensor in tensors.items():
-            if isinstance(tensor, Tensor):
-                tensor._gate.check(name)
-            else:
-                capsules[name] = _frameworks.exported(name, tensor, stream)
-        if self._loaded().launch(arguments | capsules, False, allocated, stream, allocate) is None:
-            raise BadInputError("another thread closed the step before the call was launched")
-        written = self._written_among(arguments)
+        with _streams.ordered_stream(device, tensors.values()) as stream:
+            for name, tensor in tensors.items():
+                if isinstance(tensor, Tensor):
+                    tensor._gate.check(name)
+                else:
+                    capsules[name] = _frameworks.exported(name, tensor, stream)
+            if self._loaded().launch(arguments | capsules, False, allocated, stream, allocate) is None:
+                raise BadInputError("another thread closed the step before the call was launched")
         for tensor in written.values():
             if note_writes := _frameworks.write_hook(type(tensor)):
                 note_writes([tensor])
