@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from kernelgen import _native
 from kernelgen._errors import BadInputError
-from kernelgen._frameworks import current_stream
 from kernelgen._kv_pool import KvPool, LayerTensors
+from kernelgen._streams import ordered_stream
 from kernelgen._tensor import Gate
 from kernelgen._values import whole
 
@@ -76,7 +76,8 @@ class KvCache(LayerTensors):
     ) -> None:
         """Opens a step: takes its pages, and queues the update of its tensors on the current stream."""
         padding = whole("padded_tokens", padded_tokens), whole("padded_sequences", padded_sequences)
-        self._own.begin(batch_of(extensions), current_stream(self.pool._device), *padding, bool(state_in_place))
+        with ordered_stream(self.pool._device) as stream:
+            self._own.begin(batch_of(extensions), stream, *padding, bool(state_in_place))
         self._step.refusal = None
 
     def commit(self) -> None:

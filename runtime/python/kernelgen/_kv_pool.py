@@ -6,8 +6,9 @@ from kernelgen import _native
 from kernelgen._context import Context, native_context
 from kernelgen._devices import parse_device
 from kernelgen._errors import BadInputError
-from kernelgen._frameworks import DTYPE_NAMES, current_stream
+from kernelgen._frameworks import DTYPE_NAMES
 from kernelgen._operator import Operator
+from kernelgen._streams import ordered_stream
 from kernelgen._tensor import Gate, Tensor, new_token
 from kernelgen._values import dtype_text, whole
 
@@ -97,7 +98,8 @@ class KvPool(LayerTensors):
         """Pages that hold any bits, and have one reference each."""
         if count < 0:
             raise BadInputError(f"the count of pages is {count}, but must be at least 0")
-        return self._own.allocate(group, count, current_stream(self._device))
+        with ordered_stream(self._device) as stream:
+            return self._own.allocate(group, count, stream)
 
     def share(self, group: int, pages: Sequence[int]) -> None:
         self._own.share(group, pages)
@@ -107,7 +109,8 @@ class KvPool(LayerTensors):
 
     def copy(self, group: int, sources: Sequence[int], destinations: Sequence[int]) -> None:
         """Queues copies of whole pages, in order, for all layers of the group."""
-        self._own.copy(group, sources, destinations, current_stream(self._device))
+        with ordered_stream(self._device) as stream:
+            self._own.copy(group, sources, destinations, stream)
 
     def usage(self, group: int | None = None) -> KvUsage:
         return KvUsage(*self._own.usage(ALL_GROUPS if group is None else group))
