@@ -1,8 +1,11 @@
-"""Tensors that claim to be on a GPU, for the stub driver, which records launches and runs nothing."""
+"""Tensors and libraries that claim to be on a GPU, for the stub driver, which records launches and runs nothing."""
 
+import contextlib
 import ctypes as c
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 HOST, CUDA = 1, 2
@@ -76,6 +79,7 @@ class PlainGpuTensor:
 
     def __init__(self, array, gpu):
         self.host, self.gpu, self.streams_asked = torch.from_numpy(array), gpu, []
+        self.shape = array.shape
 
     def __dlpack_device__(self):
         return CUDA, self.gpu
@@ -92,3 +96,114 @@ class GpuTensor(PlainGpuTensor):
     """Has the C exchange API too: PyTorch's own, with the device changed."""
 
     __dlpack_c_exchange_api__ = new_capsule(c.addressof(exchange), EXCHANGE_NAME, None)
+
+
+class OtherGpuTensor(PlainGpuTensor):
+    """Of a second library with the C exchange API."""
+
+    exchange = Exchange.from_buffer_copy(exchange)
+    __dlpack_c_exchange_api__ = new_capsule(c.addressof(exchange), EXCHANGE_NAME, None)
+
+
+class CuPy:
+    """The parts of the module that kernelgen uses."""
+
+    class ndarray(PlainGpuTensor):
+        pass
+
+    def __init__(self, stream):
+        self.cuda = self.runtime = self
+        self.stream, self.capturing, self.recorded = stream, False, {}
+        self.waits = []  # the stream that waits, the one that it waits for, and the launches made by then
+
+    def empty(self, shape, dtype):
+        return self.ndarray(np.empty(shape, dtype), 1)
+
+    def get_current_stream(self, gpu):
+        return SimpleNamespace(ptr=self.stream)
+
+    def Device(self, gpu):
+        return contextlib.nullcontext()
+
+    def Event(self, disable_timing):
+        return SimpleNamespace(ptr=len(self.recorded))
+
+    def eventRecord(self, event, stream):
+        self.recorded[event] = stream, driver.stub_launch_count()
+
+    def streamWaitEvent(self, stream, event):
+        self.waits.append((stream, *self.recorded[event]))
+
+    def streamIsCapturing(self, stream):
+        return self.capturing
+
+
+class TorchCuda:
+    """Of `torch.cuda`."""
+
+    def __init__(self, stream):
+        self.stream, self.current = stream, 0
+
+    def is_initialized(self):
+        return True
+
+    def current_stream(self, gpu):
+        return SimpleNamespace(cuda_stream=self.stream)
+
+    @contextlib.contextmanager
+    def device(self, gpu):
+        earlier, self.current = self.current, gpu
+        yield
+        self.current = earlier
+
+
+class Torch29Tensor(torch.Tensor):
+    """As in PyTorch 2.9, it lacks the C exchange API, and is exported only from the current device."""
+
+    __dlpack_c_exchange_api__ = None
+    is_cpu = False
+
+    def __new__(cls, array, gpu):
+        tensor = torch.from_numpy(array).as_subclass(cls)
+        tensor.plain = PlainGpuTensor(array, gpu)
+        return tensor
+
+    def detach(self):
+        return self
+
+    def __dlpack_device__(self):
+        return self.plain.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        if torch.cuda.current != self.plain.gpu:
+            raise BufferError("its device is not the current one")
+        return self.plain.__dlpack__(**options)
+
+
+class Jax:
+    """The parts of the module that kernelgen uses."""
+
+    class Array(PlainGpuTensor):
+        awaited_after = None  # so many launches
+
+        def platform(self):
+            return "gpu"
+
+        def is_ready(self):
+            return self.awaited_after is not None
+
+    def __init__(self):
+        self.numpy, self.live = self, []
+
+    def local_devices(self, backend):
+        return [SimpleNamespace(local_hardware_id=gpu) for gpu in (0, 1)]
+
+    def zeros(self, shape, dtype, device):
+        return self.Array(np.zeros(shape, dtype), device.local_hardware_id)
+
+    def live_arrays(self, platform):
+        return self.live
+
+    def block_until_ready(self, arrays):
+        for array in arrays:
+            array.awaited_after = driver.stub_launch_count()
