@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -83,6 +84,7 @@ class Operator:
     timed: Sequence[Case] = ()
     launched: Sequence[Case] = ()  # short calls, whose cost to the host is compared with a bare cuLaunchKernel's
     torch_module: str | None = None  # implements with_torch.bench.TorchOperator; without one, only programs check it
+    has_wgmma_kernels: bool = False  # which stand in for its portable ones on sm_90a
 
     @property
     def name(self) -> str:
@@ -92,6 +94,13 @@ class Operator:
     def specs(self) -> list[Spec]:
         cases = [*self.small, *self.timed, *self.launched, *(graph[0] for graph in self.graphs)]
         return list({json.dumps(case.spec): case.spec for case in cases}.values())
+
+
+def by_spec(cases: Sequence[Case]) -> list[list[Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.spec["name"]].append(case)
+    return list(groups.values())
 
 
 def write_spec(spec: Spec, folder: Path) -> Path:

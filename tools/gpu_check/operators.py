@@ -32,6 +32,7 @@ DECODES = decode(1500) + decode(37)
 
 ATTENTION = Operator(
     torch_module="gpu_check.with_torch.attention",
+    has_wgmma_kernels=True,
     small=[
         *(Case(spec, batch) for spec in (PAGED, PACKED, NARROW, WIDE) for batch in (MIXED, DECODES)),
         *(Case(spec, batch) for spec in (HOOKS, EXPRESSIONS) for batch in (MIXED, DECODES)),
@@ -121,6 +122,7 @@ LONG_MIXED = prefill(270) + prefill(5, after=200) + decode(333)
 
 MLA = Operator(
     torch_module="gpu_check.with_torch.mla",
+    has_wgmma_kernels=True,
     small=[
         *(Case(spec, batch) for spec in (LATENT_SHARD, FP8_SHARD) for batch in (LONG_MIXED, DECODES)),
         Case(SPARSE, decode(2500) + decode(37)),
@@ -155,6 +157,7 @@ INDEX_DECODE = Case(INDEXER, decode(9295, batch=64))
 # A row of 32K positions or more is selected in slices.
 DSA_INDEX = Operator(
     torch_module="gpu_check.with_torch.dsa_index",
+    has_wgmma_kernels=True,
     small=[
         Case(INDEXER, prefill(8, after=2044) + decode(9295) + decode(37)),
         Case(GLM_INDEXER, decode(33_000)),
@@ -177,6 +180,8 @@ DSA_INDEX = Operator(
 PAGE_OPERATORS = [
     Operator(small=[Case({"name": op, "op": op, "page_size": 64} | fields, MIXED)])
     for op, fields in (
+        ("kv_append", {"num_kv_heads": 8, "head_dim": 128}),
+        ("kv_gather", {"num_kv_heads": 8, "head_dim": 128}),
         ("mla_append", {"kv_dtype": "fp8_block"}),
         ("dsa_append", {}),
         ("dsa_gather", {}),

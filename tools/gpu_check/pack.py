@@ -2,16 +2,29 @@
 
 import shutil
 import subprocess
+import sys
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_check.cases import Operator, write_spec
 from gpu_check.operators import OPERATORS
-from gpu_check.settings import BINARIES, CACHE, PACKAGE, PROGRAM, BadInputError, CheckError
+from gpu_check.settings import (
+    BINARIES,
+    CACHE,
+    PACKAGE,
+    PROGRAM,
+    PYTHON,
+    PYTHON_TESTS,
+    BadInputError,
+    CheckError,
+    python_tests,
+)
 
 MOST_BYTES = 50_000_000
 ENTRY = "gpu-check"
+PYTHON_VERSIONS = ("3.11", "3.12", "3.13", "3.14")
 
 
 def run_tool(*command: str | Path) -> None:
@@ -34,6 +47,22 @@ def gather(binaries: Path, folder: Path) -> None:
     shutil.copytree(PACKAGE, folder / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
 
 
+def gather_package(binaries: Path, folder: Path, python_versions: Sequence[str]) -> None:
+    """The extension serves every Python. Its backend does not, so the pack takes one for each version."""
+    package = folder / PYTHON / "kernelgen"
+    shutil.copytree(binaries / PYTHON / "kernelgen", package, ignore=shutil.ignore_patterns("__pycache__", "bin"))
+    (package / PROGRAM).parent.mkdir()
+    (package / PROGRAM).symlink_to("../../.." / PROGRAM)
+    shutil.copytree(python_tests(binaries), folder / PYTHON_TESTS, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    with tempfile.TemporaryDirectory() as wheels:
+        download = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", wheels]
+        for version in python_versions:
+            run_tool(*download, "--python-version", version, "nanobind-backend")
+        for wheel in Path(wheels).iterdir():
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(folder / PYTHON)
+
+
 def is_packed(folder: Path) -> bool:
     return all((folder / file).is_file() for file in (ENTRY, *BINARIES))
 
@@ -42,7 +71,7 @@ def check_destination(destination: Path) -> None:
     """Only an earlier pack is replaced, and only if nothing has been added to it."""
     if not destination.exists():
         return
-    own: Sequence[str] = [ENTRY, PACKAGE.name, CACHE.name, *(binary.parts[0] for binary in BINARIES)]
+    own: Sequence[str] = [ENTRY, PACKAGE.name, *(path.parts[0] for path in (*BINARIES, CACHE, PYTHON, PYTHON_TESTS))]
     names = [entry.name for entry in destination.iterdir()] if destination.is_dir() else [destination.name]
     if strangers := sorted(name for name in names if name not in own or not is_packed(destination)):
         raise BadInputError(f"packing into {destination} would delete {strangers[0]}; give a new folder")
@@ -53,6 +82,7 @@ def pack(
     destination: Path,
     warm_arches: str | None,
     operators: Sequence[Operator] = OPERATORS,
+    python_versions: Sequence[str] = PYTHON_VERSIONS,
     most_bytes: int = MOST_BYTES,
 ) -> int:
     """Returns the folder's size. It appears whole or not at all."""
@@ -61,9 +91,11 @@ def pack(
     with tempfile.TemporaryDirectory(dir=destination.parent) as staging:
         folder = Path(staging) / "pack"
         gather(binaries, folder)
+        if (binaries / PYTHON / "kernelgen").is_dir():
+            gather_package(binaries, folder, python_versions)
         if warm_arches:
             warm_cache(folder, warm_arches, operators)
-        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
         if size >= most_bytes:
             raise CheckError(f"the packed folder would hold {size:,} bytes, but must stay under {most_bytes:,}")
         if destination.exists():

@@ -2,6 +2,7 @@
 
 import json
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +12,9 @@ from gpu_check.settings import CheckError
 
 Status = Literal["passed", "failed", "skipped"]
 TAIL_CHARACTERS = 4000
+SUMMARY_CHECKS = 12
 SUMMARY_LOG_LINES = 12
+SUMMARY_COLUMNS = 200
 
 
 @dataclass
@@ -21,6 +24,8 @@ class Check:
     summary: str
     figures: dict[str, Any] = field(default_factory=dict)
     log: str = ""  # the end of the output, after a failure
+    arch: str | None = None
+    seconds: float = 0
 
 
 @dataclass
@@ -69,26 +74,35 @@ class Results:
     def passed(self) -> bool:
         return not self.pending and all(step.status != "failed" for step in self.steps)
 
-    def add(self, step: StepResult) -> None:
-        self.pending.remove(step.name)
-        self.steps.append(step)
+    def update(self, step: StepResult, ended: bool) -> None:
+        self.steps = list(({each.name: each for each in self.steps} | {step.name: step}).values())
+        if ended:
+            self.pending.remove(step.name)
 
     def write(self, file: Path) -> None:
         """By rename, so that a run that is killed leaves a whole file."""
         steps = [{"name": step.name, "status": step.status} | asdict(step) for step in self.steps]
-        text = json.dumps({"passed": self.passed} | asdict(self) | {"steps": steps}, indent=1, allow_nan=False)
+        text = json.dumps({"passed": self.passed} | asdict(self) | {"steps": steps})
+        # JSON has no NaN and no infinity, which a failed check may have among its figures.
+        text = json.dumps(json.loads(text, parse_constant=str), indent=1)
         partial = file.with_name(file.name + ".partial")
         partial.write_text(text + "\n", encoding="utf-8")
         partial.replace(file)
 
 
-def step_summary(step: StepResult) -> str:
-    lines = [f"{step.name}: {step.status}"]
-    width = max((len(check.name) for check in step.checks), default=0)
-    for check in step.checks:
+def step_summary(step: StepResult, in_full: bool) -> str:
+    """Unless `in_full`, it lists only the failures, or the reasons for skipping the whole step."""
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(c.status for c in step.checks).items())
+    lines = [f"{step.name}: {step.status} after {step.seconds:.0f} s ({counts})"]
+    listed = [check for check in step.checks if in_full or check.status == step.status != "passed"]
+    shown = listed if in_full else listed[:SUMMARY_CHECKS]
+    width = max((len(check.name) for check in shown), default=0)
+    for check in shown:
         status = "FAILED" if check.status == "failed" else check.status
         lines.append(f"  {status:7}  {check.name:{width}}  {check.summary}")
+    if len(listed) > len(shown):
+        lines.append(f"  and {len(listed) - len(shown)} more")
     # Failures tend to share a cause, and the results file has the other logs.
     first_log = next((check.log for check in step.checks if check.log), "")
-    lines += [f"    | {line}" for line in first_log.splitlines()[-SUMMARY_LOG_LINES:]]
+    lines += [f"    | {line[:SUMMARY_COLUMNS]}" for line in first_log.splitlines()[-SUMMARY_LOG_LINES:]]
     return "\n".join(lines)

@@ -1,9 +1,10 @@
 """Where the binaries are and which device they are checked on."""
 
+import functools
 import importlib.util
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 # Within a build folder or a packed one.
@@ -12,6 +13,8 @@ KERNEL_TESTS = Path("bin/kernel_tests")
 LIBRARY = Path("lib/libkernelgen.so")
 BINARIES = (PROGRAM, KERNEL_TESTS, LIBRARY)
 CACHE = Path("cache")
+PYTHON = Path("python")  # holds the package kernelgen
+PYTHON_TESTS = Path("tests/runtime/python")  # within a packed folder or the checkout
 
 PACKAGE = Path(__file__).resolve().parent
 
@@ -24,11 +27,17 @@ class CheckError(Exception):
     """One check failed, for a reason that needs no traceback."""
 
 
+def python_tests(binaries: Path) -> Path:
+    packed = binaries / PYTHON_TESTS
+    return packed if (packed / "conftest.py").is_file() else PACKAGE.parent.parent / PYTHON_TESTS
+
+
 def require_binaries(folder: Path) -> None:
     if missing := [str(binary) for binary in BINARIES if not (folder / binary).is_file()]:
         raise BadInputError(f"{folder} lacks {', '.join(missing)}; build with tools/test, or give --binaries")
 
 
+@functools.cache
 def pip_nvrtc_folders() -> list[str]:
     """PyTorch's packages bring an NVRTC, which may be the machine's only one."""
     nvidia = importlib.util.find_spec("nvidia")
@@ -43,6 +52,15 @@ class Settings:
     device: str  # "cuda:N" or "sim"
     arch: str | None  # None: the GPU's own
     operators: Collection[str] | None = None  # None: all
+    target: str | None = None  # `arch` or the GPU's own, once the machine has been examined
+
+    def portable(self) -> "Settings":
+        target = self.target and self.target.removesuffix("a")
+        return replace(self, arch=target, target=target)
+
+    @property
+    def has_package(self) -> bool:
+        return (self.binaries / PYTHON / "kernelgen").is_dir()
 
     @property
     def rehearsal(self) -> bool:
@@ -54,14 +72,17 @@ class Settings:
         return [str(self.binaries / PROGRAM), *map(str, arguments), "--device", self.device, *arch, "--json"]
 
     def environment(self) -> dict[str, str]:
-        """What every step runs under."""
+        """What every task adds to its environment."""
 
-        def joined(*folders: str) -> str:
-            return os.pathsep.join(filter(None, folders))
+        def joined(*lists: str) -> str:
+            return os.pathsep.join(dict.fromkeys(filter(None, os.pathsep.join(lists).split(os.pathsep))))
 
-        return os.environ | {
+        own_packages = str(PACKAGE.parent), str(self.binaries / PYTHON)
+        return {
             "KERNELGEN_CACHE_DIR": str(self.scratch / CACHE),
             "LD_LIBRARY_PATH": joined(os.environ.get("LD_LIBRARY_PATH", ""), *pip_nvrtc_folders()),
-            "PYTHONPATH": joined(str(PACKAGE.parent), os.environ.get("PYTHONPATH", "")),
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": joined(*own_packages, os.environ.get("PYTHONPATH", "")),
             "PYTHONUNBUFFERED": "1",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX would take most of the GPU from the other tasks
         }

@@ -1,14 +1,20 @@
-"""The parts of tools/gpu-check that need neither PyTorch nor a GPU."""
+"""tools/gpu-check: planted hangs and faults, its cases, and a rehearsal from a pack."""
 
 import contextlib
+import importlib.util
 import io
 import json
 import os
 import select
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
+import zipfile
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,13 +22,16 @@ from unittest import mock
 
 from gpu_check import pack
 from gpu_check.cases import Case, Room, decode, prefill, write_spec
-from gpu_check.command_line import STEPS
 from gpu_check.operators import OPERATORS
-from gpu_check.runner import Step, run_steps, time_limit
-from gpu_check.settings import KERNEL_TESTS, LIBRARY, PACKAGE, PROGRAM, CheckError, Settings
+from gpu_check.runner import Run, time_limit
+from gpu_check.settings import KERNEL_TESTS, LIBRARY, PACKAGE, PROGRAM, PYTHON, PYTHON_TESTS, CheckError, Settings
+from gpu_check.steps import STEPS
+from gpu_check.tasks import Phase, Step, Task, skipped
 
-BUILD = Path(os.environ["KERNELGEN_BUILD"])
+BUILD = Path(os.environ["KERNELGEN_BUILD"]).resolve()
 ENTRY = PACKAGE.parent / "gpu-check"
+HAS_PACKAGE = (BUILD / PYTHON / "kernelgen").is_dir()
+DEADLINE = 3  # where a check is to hang
 
 
 class InScratchFolder(unittest.TestCase):
@@ -31,78 +40,126 @@ class InScratchFolder(unittest.TestCase):
         self.results = self.folder / "results.json"
 
     def read_results(self) -> Any:
-        return json.loads(self.results.read_text(encoding="utf-8"))
+        return json.loads(self.results.read_text(encoding="utf-8"), parse_constant=self.fail)
 
-    def run_steps(self, *steps: Step, budget: float = 600, device: str = "sim") -> Any:
+    def run_phases(self, *phases: Phase, budget: float = 600, deadline: float = 60, jobs: int = 2, **changes) -> Any:
+        settings = replace(Settings(self.folder, self.folder, "cuda:1", None, target="sm_90a"), **changes)
         with contextlib.redirect_stdout(io.StringIO()) as self.printed:
-            run_steps(steps, Settings(self.folder, self.folder, device, "sm_80"), budget, self.results)
+            run = Run(phases, settings.device, budget, self.results)
+            while run.phases_left:
+                run.next_phase(settings, jobs, deadline)
         return self.read_results()
 
+    def checks_of(self, step: Step, **options) -> Any:
+        return self.run_phases(Phase(1, (replace(step, patience=1),)), **options)["steps"][0]["checks"]
+
+    def write_script(self, program: Path, script: str) -> None:
+        file = self.folder / program
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
+        file.chmod(0o755)
+
+    def start(self, *arguments: str | Path, entry: Path = ENTRY) -> subprocess.Popen[str]:
+        folders = os.environ["PYTHONPATH"].split(os.pathsep)
+        others = os.pathsep.join(folder for folder in folders if Path(folder).resolve() != PACKAGE.parent)
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.folder}
+        return subprocess.Popen([sys.executable, entry, *arguments], env=os.environ | {"PYTHONPATH": others}, **options)
+
     def gpu_check(self, *arguments: str | Path, entry: Path = ENTRY) -> subprocess.CompletedProcess[str]:
-        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        command = [sys.executable, entry, *arguments]
-        return subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, check=False)
+        process = self.start(*arguments, entry=entry)
+        output = process.communicate()
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
-
-def planted(name: str, share: float = 1) -> Step:
-    return Step(name, share, f"planted_steps:{name}")
-
-
-class Runner(InScratchFolder):
-    def setUp(self) -> None:
-        super().setUp()
-        self.enterContext(mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).resolve().parent)))
-
-    def test_skipped_checks_do_not_fail_a_run(self) -> None:
-        results = self.run_steps(planted("passes"), planted("skips"))
-        self.assertTrue(results["passed"])
-        self.assertEqual([step["status"] for step in results["steps"]], ["passed", "skipped"])
-        self.assertEqual(results["steps"][0]["checks"][0]["figures"], {"figure": 7})
-
-    def test_failures_stop_neither_later_checks_nor_later_steps(self) -> None:
-        results = self.run_steps(*map(planted, ["crashes", "one_check_raises", "checks_nothing", "passes"]))
-        self.assertFalse(results["passed"])
-        self.assertEqual([step["status"] for step in results["steps"]], ["failed", "failed", "failed", "passed"])
-        before, crash = results["steps"][0]["checks"]
-        self.assertEqual((before["status"], crash["summary"]), ("passed", "was killed by SIGABRT"))
-        self.assertIn("last words", crash["log"])
-        raised, following = results["steps"][1]["checks"]
-        self.assertEqual((raised["summary"], following["status"]), ("ZeroDivisionError", "passed"))
-        self.assertRegex(self.printed.getvalue(), r"FAILED +the step +was killed by SIGABRT")
-
-    def test_a_step_that_hangs_is_stopped_with_its_children(self) -> None:
-        hung, following = self.run_steps(planted("hangs", 4), planted("passes", 596))["steps"]
-        self.assertEqual([check["summary"] for check in hung["checks"]], ["fine", "ran out of time"])
-        self.assertEqual(following["status"], "passed")
+    def assert_the_child_ends(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            child = os.pidfd_open(hung["checks"][0]["figures"]["child"])
+            child = os.pidfd_open(int((self.folder / "child").read_text()))
             self.addCleanup(os.close, child)
             self.assertEqual(select.select([child], [], [], 60)[0], [child])
 
-    def test_the_results_file_is_whole_after_each_step(self) -> None:
-        seen = self.run_steps(planted("passes"), planted("reads_the_results"))["steps"][1]["checks"][0]["figures"]
-        self.assertEqual([step["name"] for step in seen["steps"]], ["passes"])
-        self.assertEqual((seen["passed"], seen["pending"]), (False, ["reads_the_results"]))
 
-    def test_the_time_left_is_shared_among_the_steps_left(self) -> None:
-        steps = [planted("first", 1), planted("second", 3)]
-        self.assertEqual([time_limit(100, steps), time_limit(90, steps[1:]), time_limit(-1, steps)], [25, 90, 0])
+def planted(function: str, *arguments: str, subject: str = "") -> Task:
+    return Task(" ".join((function, *arguments)), f"planted_steps:{function}", arguments, subject)
+
+
+def step_of(*tasks: Task, name: str = "step") -> Step:
+    return Step(name, lambda _: tasks)
+
+
+def statuses(checks: Any) -> list[str]:
+    return [check["status"] for check in checks]
+
+
+class Runner(InScratchFolder):
+    def test_skipped_checks_do_not_fail_a_run(self) -> None:
+        steps = step_of(planted("in_turn", "fine"), name="first"), step_of(*skipped("only", "absent"))
+        results = self.run_phases(Phase(1, steps), jobs=1)
+        self.assertTrue(results["passed"])
+        self.assertEqual(sorted(statuses(results["steps"])), ["passed", "skipped"])
+
+    def test_a_new_process_takes_up_the_checks_after_a_failure(self) -> None:
+        checks = self.checks_of(step_of(planted("in_turn", "fine", "fine", "fault", "fine", "raises", "crash", "fine")))
+        summaries = ["fine", "fine", "planted", "fine", "ZeroDivisionError", "was killed by SIGABRT", "fine"]
+        self.assertEqual([check["summary"] for check in checks], summaries)
+        first, second, third, fourth = (check["figures"]["pid"] for check in checks if check["status"] == "passed")
+        self.assertEqual((first, len({second, third, fourth})), (second, 3))
+        self.assertIn("last words", checks[5]["log"])
+        self.assertRegex(self.printed.getvalue(), r"FAILED +crash 5 +was killed by SIGABRT")
+        self.assertFalse(self.read_results()["passed"])
+
+    def test_a_task_fails_if_it_checks_nothing_or_cannot_start(self) -> None:
+        checks = self.checks_of(step_of(planted("checks_nothing"), planted("crashes_outside_checks")))
+        self.assertEqual([check["summary"] for check in checks], ["it checked nothing", "was killed by SIGABRT"])
+        self.assertEqual(statuses(checks), ["failed", "failed"])
+
+    def test_hangs_are_stopped_with_their_children_and_end_only_their_subject(self) -> None:
+        tasks = (
+            planted("in_turn", "hang", "fine", "hang", "fine", subject="attention"),
+            planted("in_turn", "fine", subject="attention"),
+            planted("in_turn", "fine", subject="kda"),
+        )
+        checks = self.checks_of(step_of(*tasks), deadline=DEADLINE, jobs=1)
+        self.assertEqual(statuses(checks), ["failed", "passed", "failed", "failed", "failed", "passed"])
+        self.assertEqual(checks[0]["summary"], f"hung: it did not end in {DEADLINE} s")
+        self.assertIn("in hang", checks[0]["log"])
+        self.assertEqual(checks[4]["summary"], "was not run, as 2 checks like these hung")
+        self.assert_the_child_ends()
+
+    def test_a_phase_that_spends_its_share_leaves_the_later_ones_theirs(self) -> None:
+        hung = step_of(planted("in_turn", "hang"), planted("in_turn", "fine"), name="hung")
+        phases = Phase(1, (hung,)), Phase(599, (step_of(planted("in_turn", "fine")),))
+        first, second = self.run_phases(*phases, jobs=1)["steps"]
+        self.assertEqual(first["checks"][0]["summary"], "was stopped, as the budget was spent")
+        self.assertEqual(first["checks"][-1]["summary"], "was not run, as the budget was spent")
+        self.assertEqual(second["status"], "passed")
+
+    def test_tasks_run_side_by_side_unless_they_need_the_gpu_alone(self) -> None:
+        together = step_of(planted("meets", "a", "b"), name="a"), step_of(planted("meets", "b", "a"), name="b")
+        alone = step_of(*[planted("has_the_gpu_alone")] * 2)
+        self.assertTrue(self.run_phases(Phase(1, together), Phase(1, (alone,), alone=True))["passed"])
+
+    def test_the_results_file_is_whole_after_each_task(self) -> None:
+        seen = self.checks_of(step_of(planted("in_turn", "fine"), planted("reads_the_results")))[1]["figures"]
+        self.assertEqual([check["name"] for check in seen["steps"][0]["checks"]], ["fine 0"])
+        self.assertEqual((seen["passed"], seen["pending"]), (False, ["step"]))
+
+    def test_the_time_left_is_shared_among_the_phases_left(self) -> None:
+        phases = [Phase(1, ()), Phase(3, ())]
+        self.assertEqual([time_limit(100, phases), time_limit(90, phases[1:]), time_limit(-1, phases)], [25, 90, 0])
+
+    @unittest.skipUnless(shutil.which("nvidia-smi") and importlib.util.find_spec("torch"), "needs a GPU and PyTorch")
+    def test_a_gpu_serves_the_checks_after_a_faulting_and_a_spinning_kernel(self) -> None:
+        checks = self.checks_of(step_of(replace(planted("on_a_gpu"), torch=True)), deadline=12)
+        self.assertEqual(statuses(checks), ["passed", "failed", "passed", "failed", "passed"])
+        self.assertRegex(checks[3]["summary"], "^hung")
 
 
 class OtherPrograms(InScratchFolder):
     """Shell scripts stand in for the programs, to end as they would on a GPU."""
 
-    def checks_of(self, step_name: str, program: Path, script: str) -> Any:
-        file = self.folder / program
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
-        file.chmod(0o755)
-        with mock.patch.dict(os.environ, PATH=str(file.parent)):
-            step = next(step for step in STEPS if step.name == step_name)
-            return self.run_steps(step, device="cuda:1")["steps"][0]["checks"]
-
     def sanitizer_statuses(self, script: str) -> set[tuple[str, str]]:
-        checks = self.checks_of("sanitizer", Path("bin/compute-sanitizer"), script)
+        self.write_script(Path("bin/compute-sanitizer"), script)
+        with mock.patch.dict(os.environ, PATH=str(self.folder / "bin")):
+            checks = self.checks_of(STEPS["sanitizer"], operators=["merge_attention"])
         return {(check["name"].split()[0], check["status"]) for check in checks}
 
     def test_a_sanitizer_finding_fails_whatever_the_exit_status(self) -> None:
@@ -121,29 +178,116 @@ class OtherPrograms(InScratchFolder):
     def test_a_launch_must_stay_near_a_bare_one(self) -> None:
         script = """case "$*" in *q=256*--launch-cost*) ratio=1.21;; *--launch-cost*) ratio=1.2;; esac
                     printf '{"results": [{"host_us": 3, "of_bare": %s}]}' $ratio"""
-        checks = self.checks_of("launch", PROGRAM, script)
-        self.assertEqual([check["status"] for check in checks], ["failed", "passed", "passed"])
+        self.write_script(PROGRAM, script)
+        self.assertEqual(statuses(self.checks_of(STEPS["launch"])), ["failed", "passed", "passed"])
 
-    def test_kernel_tests_get_the_device_and_name_their_failures(self) -> None:
-        script = """echo "[ RUN      ] A.good"; echo "[       OK ] A.good (1 ms)"
-                    echo "[ RUN      ] A.bad"; echo "on $KERNELGEN_TEST_DEVICE $KERNELGEN_TEST_ARCH"
-                    echo "[  FAILED  ] A.bad/0, where GetParam() = 3 (2 ms)"; echo "[  FAILED  ] A.bad/0"; exit 1"""
-        shard = self.checks_of("kernel-tests", KERNEL_TESTS, script)[0]
-        self.assertEqual(shard["status"], "failed")
-        self.assertEqual(shard["figures"], {"passed": 1, "failed": ["A.bad/0"], "skipped": []})
-        self.assertIn("on cuda:1 sm_80", shard["log"])
-        self.assertNotIn("A.good", shard["log"])
+    def test_each_kernel_test_is_a_check_whatever_became_of_the_one_before(self) -> None:
+        script = r"""
+            if [ $1 = --gtest_list_tests ]; then
+              printf 'Running main()\nA.\n  bad/0  # GetParam() = 3\n  crashes\n  hangs\n  skips\n  good\n'; exit
+            fi
+            for test in $(echo ${1#*=} | tr : ' '); do
+              echo "[ RUN      ] $test"; echo "$test on $KERNELGEN_TEST_DEVICE $KERNELGEN_TEST_ARCH"
+              case $test in
+                A.bad/0) echo "[  FAILED  ] $test, where GetParam() = 3 (2 ms)";;
+                A.crashes) kill -SEGV $$;;
+                A.hangs) sleep 600;;
+                A.skips) echo "[  SKIPPED ] $test (0 ms)";;
+                *) echo "[       OK ] $test (1 ms)";;
+              esac
+            done"""
+        self.write_script(KERNEL_TESTS, script)
+        checks = self.checks_of(STEPS["kernel-tests"], deadline=DEADLINE, arch="sm_80")
+        self.assertEqual([check["name"] for check in checks], ["A.bad/0", "A.crashes", "A.hangs", "A.skips", "A.good"])
+        self.assertEqual(statuses(checks), ["failed", "failed", "failed", "skipped", "passed"])
+        self.assertEqual(checks[0]["log"], "A.bad/0 on cuda:1 sm_80\n")
 
-    def test_kernel_tests_that_all_skip_fail(self) -> None:
-        checks = self.checks_of("kernel-tests", KERNEL_TESTS, "echo '[  SKIPPED ] A.b (0 ms)'")
-        self.assertEqual((checks[-1]["status"], checks[-1]["summary"]), ("failed", "no test ran"))
+    def test_a_program_with_no_kernel_tests_fails(self) -> None:
+        self.write_script(KERNEL_TESTS, "")
+        self.assertEqual(statuses(self.checks_of(STEPS["kernel-tests"])), ["failed"])
+
+    def test_each_python_test_is_a_check_and_the_marked_ones_run_alone(self) -> None:
+        (self.folder / PYTHON / "kernelgen").mkdir(parents=True)
+        (self.folder / PYTHON_TESTS).mkdir(parents=True)
+        files = {
+            "conftest.py": "",
+            "host_test.py": "def test_not_for_a_gpu(): pass",
+            "broken_gpu_test.py": "import absent_package",
+            "gpu_test.py": """import os, time, pytest
+def test_fails(): assert 1 == 2
+def test_hangs(): time.sleep(600)
+def test_skips(): pytest.skip("absent")
+def test_sees_the_chosen_gpu(): assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+@pytest.mark.whole_gpu
+def test_fills_the_gpu(): pass
+""",
+        }
+        for name, text in files.items():
+            (self.folder / PYTHON_TESTS / name).write_text(text, encoding="utf-8")
+        self.enterContext(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="3,5"))
+
+        def outcomes(step: str) -> dict[str, str]:
+            tasks = STEPS[step].plan(Settings(self.folder, self.folder, "cuda:1", None))
+            checks = self.checks_of(step_of(*(replace(task, torch=False) for task in tasks)), deadline=2 * DEADLINE)
+            return {check["name"].rpartition("::test_")[2]: check["status"] for check in checks}
+
+        failed = dict.fromkeys(["broken_gpu_test.py", "fails", "hangs"], "failed")
+        self.assertEqual(outcomes("python"), failed | {"skips": "skipped", "sees_the_chosen_gpu": "passed"})
+        self.assertEqual(outcomes("python-alone"), {"fills_the_gpu": "passed"})
+
+
+class WholeCommand(InScratchFolder):
+    """The real program, behind a script that plants a hang in the first kernel of sm_90a."""
+
+    def setUp(self) -> None:
+        super().setUp()
+        script = f"""case "$*" in
+                       *"--arch sm_90 "* | doctor*) ;;
+                       run*) grep -q merge $2 && echo $$ > {self.folder}/child && exec sleep 600;;
+                     esac
+                     exec {BUILD / PROGRAM} "$@" """
+        self.write_script(PROGRAM, script)
+        for binary in (KERNEL_TESTS, LIBRARY):
+            (self.folder / binary).parent.mkdir(exist_ok=True)
+            (self.folder / binary).symlink_to(BUILD / binary)
+        self.arguments = ["--binaries", ".", "--device", "sim", "--results", self.results, "--operators"]
+
+    def test_a_hang_fails_only_its_own_check(self) -> None:
+        run = self.gpu_check(*self.arguments, "merge_attention", "dsa_slots", "--only", "commands", "--deadline", "8")
+        self.assertEqual(run.returncode, 1, run.stdout + run.stderr)
+        self.assertEqual(statuses(self.read_results()["steps"][1]["checks"]), ["failed", *["passed"] * 3])
+        self.assert_the_child_ends()
+
+    def test_no_process_outlives_an_interrupt_or_a_kill(self) -> None:
+        for number in (signal.SIGINT, signal.SIGKILL):
+            (self.folder / "child").write_text("")
+            with mock.patch.dict(os.environ, TMPDIR=str(self.folder)):
+                process = self.start(*self.arguments, "merge_attention", "--only", "commands")
+            while not (self.folder / "child").read_text():
+                self.assertIsNone(process.poll())
+                time.sleep(0.05)
+            process.send_signal(number)
+            process.communicate(timeout=120)
+            self.assert_the_child_ends()
+            self.assertEqual(self.read_results()["pending"], ["commands"])
+
+    def test_nothing_runs_after_a_device_that_cannot_be_used(self) -> None:
+        run = self.gpu_check("--binaries", BUILD, "--device", "cuda:99", "--results", self.results)
+        self.assertEqual(run.returncode, 1)
+        self.assertEqual(self.read_results()["pending"], list(STEPS)[1:])
+
+
+def kernels_in(plans: Any) -> Any:
+    return [
+        [(kernel["name"], kernel["threads"], kernel["shared_bytes"]) for kernel in plan["kernels"]] for plan in plans
+    ]
 
 
 class Cases(InScratchFolder):
-    def plan_of(self, case: Case) -> Any:
+    def plan_of(self, case: Case, arch: str = "sm_90a") -> Any:
         """On an H100. Nothing is compiled or allocated."""
         flags = ["--shape", case.shape, "--no-compile", "--cache-dir", str(self.folder)]
-        command = Settings(BUILD, self.folder, "sim", "sm_90a").command("explain", write_spec(case.spec, self.folder))
+        command = Settings(BUILD, self.folder, "sim", arch).command("explain", write_spec(case.spec, self.folder))
         run = subprocess.run(command + flags, capture_output=True, text=True, check=False)
         self.assertEqual(run.returncode, 0, f"{case.name}: {run.stderr}")
         return json.loads(run.stdout)
@@ -153,6 +297,8 @@ class Cases(InScratchFolder):
             with self.subTest(operator.name):
                 small = [self.plan_of(case) for case in operator.small]
                 others = [self.plan_of(case) for case in chain(operator.timed, *operator.graphs)]
+                portable = [self.plan_of(case, "sm_90") for case in operator.small]
+                self.assertEqual(kernels_in(portable) != kernels_in(small), operator.has_wgmma_kernels)
                 launched = {launch["name"] for plan in small for launch in plan["launches"]}
                 self.assertEqual(launched, {kernel["name"] for plan in small + others for kernel in plan["kernels"]})
 
@@ -172,30 +318,56 @@ class Packing(InScratchFolder):
     def test_a_pack_runs_from_anywhere_with_no_compiler(self) -> None:
         # These two have one small kernel each.
         operators = ["--operators", "merge_attention", "dsa_slots"]
-        packing = self.gpu_check("pack", "packed", "--binaries", BUILD, "--warm", "sm_90a", *operators)
+        packing = self.gpu_check(
+            "pack", "packed", "--binaries", BUILD, "--warm", "sm_90,sm_90a", *operators, "--python"
+        )
         self.assertEqual(packing.stderr, "")
         moved = (self.folder / "packed").rename(self.folder / "moved")
-        self.assertFalse((moved / LIBRARY).is_symlink())
+        self.assertFalse([file for file in moved.rglob("*") if not file.resolve().is_relative_to(moved.resolve())])
         self.assertLess((moved / PROGRAM).stat().st_size, (BUILD / PROGRAM).stat().st_size)
+        steps = ["commands", "sanitizer", *["portable", "python"] * HAS_PACKAGE]
         with mock.patch.dict(os.environ, KERNELGEN_NO_COMPILE="1"):
-            arguments = ["--device", "sim", "--only", "commands", "sanitizer"]
-            run = self.gpu_check(*arguments, *operators, "--results", self.results, entry=moved / "gpu-check")
-            unwarmed = self.gpu_check(*arguments, "--operators", "dsa_gather", entry=moved / "gpu-check")
+            options = {"entry": moved / "gpu-check"}
+            run = self.gpu_check("--device", "sim", "--only", *steps, *operators, "--results", self.results, **options)
+            unwarmed = self.gpu_check("--device", "sim", "--only", "commands", "--operators", "dsa_gather", **options)
         self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
         self.assertEqual(unwarmed.returncode, 1)
         self.assertRegex(unwarmed.stdout, "FAILED +dsa_gather")
-        machine, commands, sanitizer = self.read_results()["steps"]
-        self.assertEqual(machine["checks"][1]["figures"]["target"]["arch"], "sm_90a")
-        self.assertEqual((commands["status"], sanitizer["status"]), ("passed", "skipped"))
-        self.assertEqual([check["name"].split()[0] for check in commands["checks"]], ["merge", "dsa_slots"])
+        found = {step["name"]: step for step in self.read_results()["steps"]}
+        self.assertEqual((found["commands"]["status"], found["sanitizer"]["status"]), ("passed", "skipped"))
+        self.assertEqual({check["arch"] for check in found["commands"]["checks"]}, {"sm_90a"})
         self.assertNotIn("_us", self.results.read_text(encoding="utf-8"))
+        if HAS_PACKAGE:
+            self.assertEqual(list(found)[:2], ["machine", "portable"])
+            self.assertEqual({check["arch"] for check in found["portable"]["checks"]}, {"sm_90"})
+            self.assertEqual(statuses(found["portable"]["checks"]).count("passed"), 3)
+            self.assertIn("gpu_test.py", [check["name"] for check in found["python"]["checks"]])
+
+    @unittest.skipUnless(HAS_PACKAGE, "the build has no Python package")
+    def test_a_pack_has_the_backend_of_each_python_that_is_named(self) -> None:
+        for tag in ("cp312", "cp313", "cp314"):
+            with zipfile.ZipFile(self.folder / f"nanobind_backend-1.0-{tag}-none-any.whl", "w") as wheel:
+                wheel.writestr(f"nanobind_backend/{tag}", "")
+                wheel.writestr("nanobind_backend-1.0.dist-info/WHEEL", "Wheel-Version: 1.0")
+                metadata = "Metadata-Version: 2.1\nName: nanobind-backend\nVersion: 1.0"
+                wheel.writestr("nanobind_backend-1.0.dist-info/METADATA", metadata)
+        with mock.patch.dict(os.environ, PIP_NO_INDEX="1", PIP_FIND_LINKS=str(self.folder)):
+            pack.pack(BUILD, self.folder / "packed", None, python_versions=["3.12", "3.14"])
+        self.assertEqual(sorted(os.listdir(self.folder / "packed" / PYTHON / "nanobind_backend")), ["cp312", "cp314"])
+
+    @unittest.skipUnless(HAS_PACKAGE, "the build has no Python package")
+    def test_the_steps_of_the_python_package_rehearse(self) -> None:
+        run = self.gpu_check("--binaries", BUILD, "--device", "sim", "--only", "pool", "generate")
+        self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
+        self.assertRegex(run.stdout, "passed +growing under a graph")
+        self.assertRegex(run.stdout, "passed +a tiny Llama")
 
     def test_a_pack_that_is_too_large_leaves_the_earlier_one(self) -> None:
-        size = pack.pack(BUILD, self.folder / "packed", None)
+        size = pack.pack(BUILD, self.folder / "packed", None, python_versions=[])
         with self.assertRaisesRegex(CheckError, f"would hold {size:,} bytes"):
-            pack.pack(BUILD, self.folder / "packed", None, most_bytes=size)
+            pack.pack(BUILD, self.folder / "packed", None, python_versions=[], most_bytes=size)
         self.assertTrue(pack.is_packed(self.folder / "packed"))
-        self.assertEqual(pack.pack(BUILD, self.folder / "packed", None), size)
+        self.assertEqual(pack.pack(BUILD, self.folder / "packed", None, python_versions=[]), size)
         self.assertEqual(os.listdir(self.folder), ["packed"])
 
     def test_bad_input_exits_2_and_changes_nothing(self) -> None:
@@ -207,6 +379,8 @@ class Packing(InScratchFolder):
             (["--device", "gpu"], "must be cuda, cuda:N or sim"),
             (["--operators", "dsa"], "invalid choice: 'dsa'"),
             (["--budget", "0"], "seconds above 0"),
+            (["--jobs", "0"], "number above 0"),
+            (["pack", "new", "--python", "312"], "a version such as 3.12"),
         ):
             run = self.gpu_check(*arguments)
             self.assertEqual(run.returncode, 2, message)

@@ -1,44 +1,85 @@
-"""Steps that end in each way that a real one can."""
+"""Tasks that end in each way that a real one can."""
 
 import json
 import os
 import subprocess
 import time
-from collections.abc import Iterator
 
-from gpu_check.results import Check, attempt
-from gpu_check.runner import Job
+from gpu_check.results import Check
 
-
-def passes(job: Job) -> Iterator[Check]:
-    yield Check("first", "passed", "fine", {"figure": 7})
-    yield Check("second", "skipped", "absent")
+FOR_EVER = 600
 
 
-def skips(job: Job) -> Iterator[Check]:
-    yield Check("only", "skipped", "absent")
+def fine(name, **figures):
+    return Check(name, "passed", "fine", {"pid": os.getpid()} | figures)
 
 
-def checks_nothing(job: Job) -> Iterator[Check]:
-    yield from ()
+def fault(name):
+    return Check(name, "failed", "planted", {"error": float("nan")})
 
 
-def one_check_raises(job: Job) -> Iterator[Check]:
-    yield attempt("divides", lambda name: 1 / 0)
-    yield Check("next", "passed", "fine")
+def raises(name):
+    return 1 / 0
 
 
-def crashes(job: Job) -> Iterator[Check]:
-    yield Check("before", "passed", "fine")
+def crash(name):
     print("last words")
     os.abort()
 
 
-def hangs(job: Job) -> Iterator[Check]:
-    child = subprocess.Popen(["sleep", "600"])
-    yield Check("before", "passed", "fine", {"child": child.pid})
-    time.sleep(600)
+def hang(name, job):
+    child = subprocess.Popen(["sleep", str(FOR_EVER)])
+    (job.settings.scratch / "child").write_text(str(child.pid))
+    child.wait()
 
 
-def reads_the_results(job: Job) -> Iterator[Check]:
-    yield Check("seen", "passed", "", json.loads((job.settings.scratch / "results.json").read_text(encoding="utf-8")))
+def in_turn(job, *kinds):
+    for index, kind in enumerate(kinds):
+        job.check(f"{kind} {index}", globals()[kind], *[job] * (kind == "hang"))
+
+
+def checks_nothing(job):
+    pass
+
+
+def crashes_outside_checks(job):
+    os.abort()
+
+
+def reads_the_results(job):
+    """Waits for the runner to record the task before it."""
+    while not (results := json.loads((job.settings.scratch / "results.json").read_text()))["steps"]:
+        time.sleep(0.01)
+    job.end(Check("seen", "passed", "", results))
+
+
+def meets(job, own, other):
+    """Ends only if the other task runs at the same time."""
+    (job.settings.scratch / own).touch()
+    while not (job.settings.scratch / other).exists():
+        time.sleep(0.01)
+    job.end(fine(own))
+
+
+def has_the_gpu_alone(job):
+    (job.settings.scratch / "gpu").mkdir()
+    time.sleep(0.3)
+    (job.settings.scratch / "gpu").rmdir()
+    job.end(fine("alone"))
+
+
+def on_a_gpu(job):
+    import torch
+
+    def works(name):
+        return Check(name, "passed" if torch.ones(8, device="cuda").sum().item() == 8 else "failed", "")
+
+    def strays(name):
+        torch.ones(8, device="cuda")[torch.tensor([99], device="cuda")].item()
+
+    def spins(name):
+        torch.cuda._sleep(6 * 10**10)  # half a minute
+        torch.cuda.synchronize()
+
+    for index, check in enumerate([works, strays, works, spins, works]):
+        job.check(f"{check.__name__} {index}", check)

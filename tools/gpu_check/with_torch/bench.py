@@ -1,16 +1,13 @@
 """What the steps need of an operator, and the device that they run it on."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Protocol, cast
 
 import torch
 
-from gpu_check.cases import Case, Operator, Room, Spec
-from gpu_check.operators import operators_named
-from gpu_check.programs import kernelgen_json
-from gpu_check.runner import Job
-from gpu_check.settings import LIBRARY
+from gpu_check.cases import Case, Room, Spec
+from gpu_check.settings import LIBRARY, Settings
 from gpu_check.with_torch import gpu
 from gpu_check.with_torch.compare import Measure, errors_within
 from gpu_check.with_torch.library import Library, Tensors
@@ -39,20 +36,21 @@ class TorchOperator(Protocol):
         """The least flops and bytes."""
 
 
+def device_of(settings: Settings) -> torch.device:
+    return torch.device("cpu" if settings.rehearsal else settings.device)
+
+
 class Bench:
     """An operator on the device that is checked."""
 
-    def __init__(self, job: Job, torch_module: str) -> None:
-        self.rehearsal = job.settings.rehearsal
-        self.device = torch.device("cpu" if self.rehearsal else job.settings.device)
+    def __init__(self, settings: Settings, torch_module: str) -> None:
+        self.rehearsal = settings.rehearsal
+        self.device = device_of(settings)
         self.operator = cast(TorchOperator, importlib.import_module(torch_module))
         # The simulator takes the GPU's target and SMs, so both run the same kernels on the same grids.
-        arch = kernelgen_json(job, "doctor")["target"]["arch"]
-        self.library = Library(job.settings.binaries / LIBRARY, arch, 0 if self.rehearsal else gpu.select(self.device))
+        sm_count = 0 if self.rehearsal else gpu.select(self.device)
+        self.library = Library(settings.binaries / LIBRARY, str(settings.target), sm_count)
         torch.manual_seed(0)
-
-    def sized(self, cases: Sequence[Case]) -> list[Case]:
-        return [case.shrunk() if self.rehearsal else case for case in cases]
 
     def random_tensors(self, case: Case, room: Room) -> Tensors:
         with self.device:
@@ -62,9 +60,3 @@ class Bench:
         """Of a call's tensors. Fails if one is too large, when `sides` of the two may be a tolerance from the truth."""
         tolerances = {key: sides * tolerance for key, tolerance in self.operator.tolerances(case.spec).items()}
         return errors_within(tolerances, self.operator.error_measure(case, tensors), tensors, expected, source)
-
-
-def benches(job: Job) -> Iterator[tuple[Operator, Bench]]:
-    for operator in operators_named(job.settings.operators):
-        if operator.torch_module:
-            yield operator, Bench(job, operator.torch_module)

@@ -1,12 +1,12 @@
 """GPU against simulator, and graph replay. A rehearsal runs them on CPU tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpu_check.cases import Case, Room
-from gpu_check.results import Check, attempt
-from gpu_check.runner import Job
+from gpu_check.results import Check
+from gpu_check.tasks import Job
 from gpu_check.with_torch import gpu
-from gpu_check.with_torch.bench import REFERENCE, Bench, benches
+from gpu_check.with_torch.bench import REFERENCE, Bench
 from gpu_check.with_torch.compare import errors_text
 from gpu_check.with_torch.library import Launch
 
@@ -25,10 +25,10 @@ def compare_with_simulator(name: str, bench: Bench, case: Case) -> Check:
     return Check(name, "passed", summary, {"simulator": differences, "reference": errors})
 
 
-def simulator(job: Job) -> Iterator[Check]:
-    for operator, bench in benches(job):
-        for case in bench.sized(operator.small):
-            yield attempt(case.name, compare_with_simulator, bench, case)
+def simulator(job: Job, torch_module: str, cases: Sequence[Case]) -> None:
+    bench = Bench(job.settings, torch_module)
+    for case in cases:
+        job.check(case.name, compare_with_simulator, bench, case)
 
 
 def capture_and_replay(name: str, bench: Bench, cases: Sequence[Case]) -> Check:
@@ -49,7 +49,5 @@ def capture_and_replay(name: str, bench: Bench, cases: Sequence[Case]) -> Check:
     return Check(name, "passed", f"{len(cases)} replays, with errors up to {worst:.1e}", {"reference": errors})
 
 
-def graph(job: Job) -> Iterator[Check]:
-    for operator, bench in benches(job):
-        for cases in map(bench.sized, operator.graphs):
-            yield attempt(cases[0].name, capture_and_replay, bench, cases)
+def graph(job: Job, torch_module: str, cases: Sequence[Case]) -> None:
+    job.check(cases[0].name, capture_and_replay, Bench(job.settings, torch_module), cases)

@@ -1,18 +1,18 @@
 """Times calls beside their rivals. A rehearsal makes the same calls on CPU tensors, and times nothing."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from gpu_check.cases import Case, Room
 from gpu_check.operators import DSA_INDEX, INDEX_DECODE
-from gpu_check.results import Check, Status, attempt
-from gpu_check.runner import Job
+from gpu_check.results import Check, Status
 from gpu_check.settings import CheckError
+from gpu_check.tasks import Job
 from gpu_check.with_torch import gpu
-from gpu_check.with_torch.bench import Bench, benches
+from gpu_check.with_torch.bench import Bench
 from gpu_check.with_torch.library import Launch, Tensors
 from gpu_check.with_torch.selection_timing import SELECT_KERNEL, time_selection
 
@@ -67,10 +67,10 @@ def time_beside_rivals(name: str, bench: Bench, case: Case) -> Check:
     return Check(name, status, speed_text(figures) + ("" if rivals else f"; {agreement}"), figures)
 
 
-def timing(job: Job) -> Iterator[Check]:
-    for operator, bench in benches(job):
-        for case in bench.sized(operator.timed):
-            yield attempt(case.name, time_beside_rivals, bench, case)
-        if operator is DSA_INDEX:
-            for case in bench.sized([INDEX_DECODE]):
-                yield attempt(f"{SELECT_KERNEL} {case.shape}", time_selection, bench, case)
+def timing(job: Job, torch_module: str, cases: Sequence[Case]) -> None:
+    bench = Bench(job.settings, torch_module)
+    for case in cases:
+        job.check(case.name, time_beside_rivals, bench, case)
+    if torch_module == DSA_INDEX.torch_module:
+        case = INDEX_DECODE.shrunk() if bench.rehearsal else INDEX_DECODE
+        job.check(f"{SELECT_KERNEL} {case.shape}", time_selection, bench, case)
