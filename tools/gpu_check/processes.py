@@ -129,7 +129,7 @@ def checks_of(task: Task, settings: Settings, limits: Limits) -> Iterator[Check]
 
 def run_task(task: Task, settings: Settings, limits: Limits) -> list[Check]:
     settings = settings.portable() if task.portable else settings
-    checks = []
+    checks: list[Check] = []
     try:
         checks.extend(checks_of(task, settings, limits))
     except (EOFError, OSError) as error:

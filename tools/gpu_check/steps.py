@@ -127,17 +127,15 @@ def python(alone: bool) -> Callable[[Settings], list[Task]]:
     return plan
 
 
-MACHINE = Phase(20, (Step("machine", machine, measures=True),))
-
 # The shares add up to the default budget. Within a phase, the steps with the longest tasks start first.
 PHASES = (
-    MACHINE,
-    Phase(80, (Step("portable", portable),)),
+    Phase(40, (Step("machine", machine, measures=True),)),
+    Phase(120, (Step("portable", portable),)),
     Phase(
-        240,
+        220,
         (
-            Step("generate", package_step("generate"), patience=3, measures=True),
-            Step("python", python(alone=False), patience=2),
+            Step("generate", package_step("generate"), patience=4, measures=True),
+            Step("python", python(alone=False), patience=4),
             Step("pool", package_step("pool"), measures=True),
             Step("commands", commands),
             Step("simulator", simulator),
@@ -147,7 +145,7 @@ PHASES = (
         ),
     ),
     Phase(
-        140,
+        100,
         (
             Step("launch", launch, measures=True),
             Step("python-alone", python(alone=True), patience=2),
