@@ -32,6 +32,9 @@ PackedArgument read_argument(ByteReader& reader, std::size_t tensor_count) {
     if (!fits || !known) fail(ErrorKind::kIo, "a stored address slot is out of range");
     argument.slots.push_back(slot);
   }
+  if (std::ranges::count(argument.slots, AddressSlot::kFaultRecord, &AddressSlot::source) > 1) {
+    fail(ErrorKind::kIo, "a stored argument has two fault records");
+  }
   for (auto left = reader.get<std::uint32_t>(); left > 0; --left) {
     argument.maps.push_back(read_map(reader, argument, tensor_count));
   }

@@ -12,6 +12,9 @@
 namespace kernelgen {
 namespace {
 
+// KDA's two states, its output and the workspace.
+constexpr std::size_t kMostWritten = 4;
+
 std::string_view name_at(const Signature& signature, std::size_t position) {
   return position == AddressSlot::kWorkspace ? "workspace" : signature[position].name;
 }
@@ -60,6 +63,7 @@ AddressRules::AddressRules(const CallView& call, const LaunchBlock& block) : wor
   };
   add_tensors(true);
   written_count_ = buffers_.size();
+  if (written_count_ > kMostWritten) fail(ErrorKind::kInternal, "the call writes {} buffers", written_count_);
   add_tensors(false);
 }
 
@@ -71,24 +75,25 @@ void AddressRules::check(const Signature& signature, const CallAddresses& addres
     std::uint64_t first;
     std::uint64_t end;
   };
-  std::array<Range, kMaxTensors + 1> ranges;  // NOLINT(*-member-init): each is set before it is read
-  Range* end = ranges.data();
-  for (const Buffer& buffer : buffers_) {
+  // Testing against all of these, empty ones too, unrolls into fewer instructions than a loop over those in use.
+  std::array<Range, kMostWritten> written{};
+  const auto checked_range = [&](const Buffer& buffer) __attribute__((always_inline)) {
     const std::uint64_t address = addresses[buffer.position];
     if (address == 0 || (address & buffer.alignment_mask) != 0) {
       refuse_address(signature, buffer.position, address, buffer.alignment_mask + 1);
     }
-    *end++ = {address + buffer.span.first, address + buffer.span.end};
-  }
-  for (const Range* written = ranges.data(); written != ranges.data() + written_count_; ++written) {
-    const Range own = *written;
-    for (const Range* other = written + 1; other != end; ++other) {
-      if (other->first >= own.end || own.first >= other->end) [[likely]] {
-        continue;
+    const Range own{address + buffer.span.first, address + buffer.span.end};
+#pragma GCC unroll kMostWritten
+    for (std::size_t index = 0; index < kMostWritten; ++index) {
+      if (own.first < written[index].end && written[index].first < own.end) [[unlikely]] {
+        check_interleaving(signature, addresses, buffers_[index], buffer);
       }
-      check_interleaving(signature, addresses, buffers_[written - ranges.data()], buffers_[other - ranges.data()]);
     }
-  }
+    return own;
+  };
+  Range* next = written.data();
+  for (const Buffer& buffer : std::span(buffers_).first(written_count_)) *next++ = checked_range(buffer);
+  for (const Buffer& buffer : std::span(buffers_).subspan(written_count_)) checked_range(buffer);
 }
 
 // Keys and values in one pool are as far apart in every layer, so the search runs once.

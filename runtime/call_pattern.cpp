@@ -57,7 +57,7 @@ bool CallPattern::Argument::has_dimensions_of(const kernelgen_tensor& other) con
   return true;
 }
 
-inline bool CallPattern::Argument::has_layout_of(const kernelgen_tensor& other) const {
+[[gnu::always_inline]] inline bool CallPattern::Argument::has_layout_of(const kernelgen_tensor& other) const {
   if (std::memcmp(&tensor.device, &other.device, kKindBytes) != 0 || other.shape == nullptr) return false;
   if (other.strides == nullptr) return dense && std::equal(other.shape, other.shape + other.ndim, sizes.begin());
   static_assert(kMaxRank == 4);

@@ -51,11 +51,11 @@ CUresult encode(const Driver& driver, CUtensorMap* map, void* address, const Ten
 
 KernelArgument::KernelArgument(PackedArgument packed, std::uint64_t fault_record) : packed_(std::move(packed)) {
   // No call changes this address.
-  std::erase_if(packed_.slots, [&](const AddressSlot& slot) {
-    if (slot.source != AddressSlot::kFaultRecord) return false;
-    std::memcpy(&packed_.bytes[slot.offset], &fault_record, sizeof fault_record);
-    return true;
-  });
+  const auto fixed = std::ranges::find(packed_.slots, AddressSlot::kFaultRecord, &AddressSlot::source);
+  if (fixed != packed_.slots.end()) {
+    std::memcpy(&packed_.bytes[fixed->offset], &fault_record, sizeof fault_record);
+    packed_.slots.erase(fixed);
+  }
   if (packed_.maps.empty()) return;
   packed_.bytes.reserve(packed_.bytes.size() + kTensorMapBytes);
   padding_ = -reinterpret_cast<std::uintptr_t>(packed_.bytes.data()) % kTensorMapBytes;

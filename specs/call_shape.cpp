@@ -1,6 +1,5 @@
 #include "specs/call_shape.h"
 
-#include <algorithm>
 #include <span>
 
 #include "support/format.h"
@@ -8,7 +7,10 @@
 namespace kernelgen {
 
 bool TensorLayout::empty() const {
-  return !given() || std::find(sizes.begin(), sizes.begin() + rank, 0) != sizes.begin() + rank;
+  for (int dimension = 0; dimension < rank; ++dimension) {
+    if (sizes[dimension] == 0) return true;
+  }
+  return !given();
 }
 
 TensorLayout::ByteSpan TensorLayout::byte_span() const {
