@@ -12,7 +12,7 @@ TensorSignature token_indices(std::string_view name) {
           .role = TensorRole::kMetadata,
           .dtype = DType::kInt32,
           .extents = {Extent::free("T")},
-          .may_be_int64 = true};
+          .may_be_wide = true};
 }
 
 TensorSignature query_offsets() {

@@ -109,9 +109,9 @@ void check_shape(const CallView& call) {
       if (tensor.optional) continue;
       refuse("{}: is missing; the spec needs it as {} {}", tensor.name, name_of(tensor.dtype), tensor.extents_text());
     }
-    if (layout.dtype != tensor.dtype && (layout.dtype != DType::kInt64 || !tensor.may_be_int64)) {
+    if (layout.dtype != tensor.dtype && (layout.dtype != tensor.wide_dtype() || !tensor.may_be_wide)) {
       refuse("{}: the dtype is {}, but must be {}{}", tensor.name, name_of(layout.dtype), name_of(tensor.dtype),
-             tensor.may_be_int64 ? " or int64" : "");
+             tensor.may_be_wide ? formatted(" or {}", name_of(tensor.wide_dtype())) : "");
     }
     check_sizes(tensor, layout, free_extents);
     if (layout.empty()) continue;

@@ -39,10 +39,11 @@ struct TensorSignature {
   std::vector<Extent> extents;
   int vector_alignment = 0;  // in bytes, of each run along the last dimension; 0 for the element's own
   bool optional = false;
-  bool may_be_int64 = false;
+  bool may_be_wide = false;      // a call may also give it as wide_dtype(), to the same kernels
   std::string_view may_replace;  // an input that this output may be, with the same address and strides
 
   bool written() const { return role == TensorRole::kOutput || role == TensorRole::kInPlace; }
+  DType wide_dtype() const { return dtype == DType::kInt32 ? DType::kInt64 : DType::kFp32; }
   int alignment() const { return vector_alignment != 0 ? vector_alignment : bytes_of(dtype); }
   std::string extents_text() const;
 };

@@ -53,7 +53,7 @@ std::string role_text(TensorRole role) {
 std::string notes_on(const TensorSignature& tensor) {
   std::vector<std::string> notes;
   if (tensor.optional) notes.emplace_back("optional");
-  if (tensor.may_be_int64) notes.emplace_back("or int64");
+  if (tensor.may_be_wide) notes.push_back(formatted("or {}", name_of(tensor.wide_dtype())));
   if (tensor.extents.front().may_be_one) notes.emplace_back("or [1]");
   if (!tensor.may_replace.empty()) notes.push_back(formatted("may be {}", tensor.may_replace));
   return joined(notes);
