@@ -121,7 +121,7 @@ Signature KdaSpec::signature() const {
       {"q", kInput, dtype, {tokens, heads, key_size}, kVectorAlignment},
       {"k", kInput, dtype, {tokens, heads, key_size}, kVectorAlignment},
       {"v", kInput, dtype, {tokens, v_heads, value_size}, kVectorAlignment},
-      {"beta", kInput, dtype, {tokens, v_heads}},
+      {.name = "beta", .role = kInput, .dtype = dtype, .extents = {tokens, v_heads}, .may_be_wide = true},
       {"g", kInput, gate == Gate::kGiven ? DType::kFp32 : dtype,
        decay_by_head ? Extents{tokens, v_heads} : Extents{tokens, v_heads, key_size}},
   };

@@ -32,6 +32,12 @@ void add_choices(KernelStub& stub, const KdaSpec& spec) {
   choice("OutputNorm", spec.output_norm ? kNorms.at(static_cast<std::size_t>(*spec.output_norm)) : "kNone");
 }
 
+void add_round(KernelStub& stub, std::string_view name, const kg::kda::RoundLayout& round) {
+  stub.constant("kg::kda::RoundLayout", name,
+                formatted("{{\n      .chunk = {{kHeadDim, kValueDim, {}, {}, {}}}, .chunks = {}}}",
+                          round.chunk.halo_rows, round.chunk.fp32_gates, round.chunk.precise, round.chunks));
+}
+
 KernelStub constants_of(const KdaSpec& spec, const KdaTiling& tiling) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
@@ -51,9 +57,10 @@ KernelStub constants_of(const KdaSpec& spec, const KdaTiling& tiling) {
   stub.constant("kConvWidth", spec.conv_width.value_or(0));
   stub.constant("kNormEps", spec.norm_eps);
   stub.constant("kSpeculative", spec.speculative);
-  stub.constant("kg::kda::RoundLayout", "kRound",
-                formatted("{{\n      .chunk = {{kHeadDim, kValueDim, {}, {}}}, .chunks = {}}}",
-                          tiling.round.chunk.halo_rows, tiling.round.chunk.fp32_gates, tiling.round.chunks));
+  add_round(stub, "kRound", tiling.round);
+  stub.constant("kMayOvershoot", tiling.precise_round.has_value());
+  if (tiling.precise_round) add_round(stub, "kPreciseRound", *tiling.precise_round);
+  stub.constant("kPacketStride", tiling.packet_stride());
   stub.constant("kScanStages", tiling.scan_stages);
   return stub;
 }
@@ -85,9 +92,9 @@ KernelStub::Entry entry_of(KdaKernel kernel, const KdaSpec& spec, const KdaTilin
       // While one block computes, the other keeps the memory busy.
       return {"kda", "decode", "kda_decode", kg::kda::decode_threads(spec.head_dim, spec.v_head_dim), 2, 0};
     case kFused:
-      return {"kda", "fused", "kda_fused", kChunkThreads, 1, tiling.round.dynamic_bytes()};
+      return {"kda", "fused", "kda_fused", kChunkThreads, 1, tiling.round_bytes()};
     case kPrepare:
-      return {"kda", "prepare", "kda_prepare", kChunkThreads, 2, tiling.round.dynamic_bytes()};
+      return {"kda", "prepare", "kda_prepare", kChunkThreads, 2, tiling.round_bytes()};
     case kScan:
       return {"kda", "scan", "kda_scan", kChunkThreads, 1, tiling.scan_stages * tiling.round.chunk.packet().bytes()};
     case kFinish:

@@ -67,7 +67,7 @@ int64_t piece_count(int64_t tokens, int64_t sequences, int64_t piece_tokens) {
 }
 
 std::uint64_t packet_bytes(const KdaSpec& spec, const KdaTiling& tiling, int64_t tokens, int64_t sequences) {
-  return piece_count(tokens, sequences, kChunkTokens) * spec.num_v_heads * tiling.round.chunk.packet().bytes();
+  return piece_count(tokens, sequences, kChunkTokens) * spec.num_v_heads * tiling.packet_stride();
 }
 
 class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
@@ -76,7 +76,7 @@ class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
     bind_heads(params().q, "q");
     bind_heads(params().k, "k");
     bind_heads(params().v, "v");
-    bind_heads(params().beta, "beta");
+    params().beta_is_fp32 = bind_heads(params().beta, "beta").dtype == DType::kFp32 ? 1 : 0;
     bind_heads(params().g, "g");
     output_ = &bind_heads(params().out, "out");
     bind_weights();

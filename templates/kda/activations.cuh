@@ -36,6 +36,12 @@ float decay_factor(float gate, float bias, float rate) {
 }
 
 template <class Config>
+float read_beta(const Params& params, int token, int value_head) {
+  const u64 address = params.beta.at(token, value_head);
+  return params.beta_is_fp32 != 0 ? read_one<Fp32>(address) : read_element<Config>(address);
+}
+
+template <class Config>
 float write_strength(float beta) {
   if constexpr (Config::kBeta == Beta::kGiven) return beta;
   return (Config::kBeta == Beta::kDoubleSigmoid ? 2 : 1) * sigmoid(beta);

@@ -71,7 +71,7 @@ struct RoundOfBlock {
 template <class Config>
 u64 packet_address(const Params& params, const Sequence<Config>& sequence, int value_head, int chunk) {
   const i64 number = first_piece_number(sequence.first_token, sequence.index, kChunkTokens) + chunk;
-  return params.packets + (number * Config::kValueHeads + value_head) * Config::kRound.chunk.packet().bytes();
+  return params.packets + (number * Config::kValueHeads + value_head) * Config::kPacketStride;
 }
 
 // One head of q, k or v, with its place among the convolution's channels.

@@ -8,9 +8,8 @@
 namespace kg::kda {
 
 // A team's loads for one value head. `first` is always the first token of the team's own chunk.
-template <class Config>
+template <class Config, class Crew>
 class ChunkLoader {
-  using Crew = Team<Config>;
   static constexpr int kHaloRows = Config::kRound.chunk.halo_rows;
   static constexpr int kGateRowBytes = Config::kHeadDim * (Config::kGate == Gate::kGiven ? 4 : 2);
 
@@ -32,13 +31,16 @@ class ChunkLoader {
     commit_copies();
   }
 
-  // A token past the sequence's end writes nothing to the state.
-  void load_write_strengths(int first) const {
+  // A token past the sequence's end writes nothing to the state. Returns the one that this thread read, or 0.
+  float load_write_strengths(int first) const {
     const int row = Crew::thread();
-    if (row >= kChunkTokens) return;
-    const u64 beta = params_.beta.at(sequence_.first_token + first + row, streams_.value_head);
-    const float strength = first + row < sequence_.length ? write_strength<Config>(read_element<Config>(beta)) : 0;
+    if (row >= kChunkTokens) return 0;
+    const int token = sequence_.first_token + first + row;
+    const float strength = first + row < sequence_.length
+                               ? write_strength<Config>(read_beta<Config>(params_, token, streams_.value_head))
+                               : 0;
     store_shared(Crew::tiles().write_strength(row), __float_as_uint(strength));
+    return strength;
   }
 
   // Shared memory has no room for a second round, so the next one waits in L2 while the recurrence runs.
@@ -68,8 +70,9 @@ class ChunkLoader {
     const auto for_each_piece = [&](auto move) {
       const auto tiles = Crew::tiles();
       Crew::template share_rows<kChunkTokens, kGateRowBytes>([&](int row, int byte) {
-        const u32 start = Config::kRound.chunk.fp32_gates ? tiles.fp32_gate(row, 0) : tiles.carried_keys().at(row, 0);
-        move(start + byte, params_.g.at(sequence_.first_token + first + row, streams_.value_head) + byte,
+        const u32 to =
+            Config::kRound.chunk.fp32_gates ? tiles.fp32_gate(row, byte / 4U) : tiles.carried_keys().at(row, 0) + byte;
+        move(to, params_.g.at(sequence_.first_token + first + row, streams_.value_head) + byte,
              first + row < sequence_.length);
       });
     };
@@ -141,16 +144,16 @@ Square activated(Tile tile, int column, int first_weight) {
 }
 
 // Every member of the team but the first, which is solving, takes a share of the columns.
-template <class Config>
+template <class Config, class Crew>
 void prepare_values() {
-  using Crew = Team<Config>;
-  if constexpr (Config::kConvWidth != 0 || !Config::Element::kIsBf16) {
-    const auto tile = Crew::tiles().values();
+  if constexpr (kPreparesValues<Config>) {
+    const auto tiles = Crew::tiles();
 #pragma unroll 2
     for (int column = 16 * (Crew::member() - 1); column < Config::kValueDim; column += 16 * (Crew::kWarps - 1)) {
-      Square values = activated<Config>(tile, column, 2 * Config::kHeadDim);
+      Square values = activated<Config>(tiles.values(), column, 2 * Config::kHeadDim);
       __syncwarp();
-      tile.store_left(rounded_to<Operand>(values).fragments[0][0], column);
+      Terms<Crew::Tiles::kTerms>::of(values).for_each(
+          [&](const Block& block, int term) { tiles.values(term).store_left(block, column); });
     }
   }
 }

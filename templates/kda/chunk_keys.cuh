@@ -15,23 +15,29 @@ struct PairSums {
   float query_squares[2];
 };
 
-// Gathers PairSums 16 channels at a time. A level's product is right only for that level's pairs.
+// Gathers PairSums. A level's product is right only for that level's pairs.
+template <int kTerms>
 class PairProducts {
  public:
-  void add(Square& queries, Square& keys, const ChannelDecays (&decays)[4]) {
+  // The depth of one MMA is 16 channels, which are four column slots, or both terms of 8 channels.
+  static constexpr int kStepSlots = 4 / kTerms;
+
+  void add(Square& queries, Square& keys, const ChannelDecays (&decays)[4], int first_slot) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int level = 0; level < kInnerLevels; ++level) {
         const auto factor = [&](int slot) { return decays[slot].inner[level][half]; };
-        const Row row_keys = decayed(keys, half, factor);
-        multiply(inner_[level][half], row_keys, decayed(queries, half, factor), row_keys);
+        const Row row_keys = decayed(keys, half, first_slot, factor);
+        multiply(inner_[level][half], row_keys, decayed(queries, half, first_slot, factor), row_keys);
       }
     }
     const auto earlier = [&](int slot) { return decays[slot].outer[0]; };
     const auto later = [&](int slot) { return decays[slot].outer[1]; };
-    multiply(outer_, decayed(keys, 1, later), decayed(queries, 1, later), decayed(keys, 0, earlier));
+    multiply(outer_, decayed(keys, 1, first_slot, later), decayed(queries, 1, first_slot, later),
+             decayed(keys, 0, first_slot, earlier));
     keys.for_each([&](float key, int half, int slot) {
+      if (slot < first_slot || slot >= first_slot + kStepSlots) return;
       const float query = queries.at(half, slot);
       key_squares_[half] = fmaf(key, key, key_squares_[half]);
       query_squares_[half] = fmaf(query, query, query_squares_[half]);
@@ -62,21 +68,34 @@ class PairProducts {
   }
 
  private:
-  // Eight tokens by 16 channels.
+  // Eight tokens by the depth of an MMA.
   struct Row {
     u32 low, high;
   };
 
   template <class Factor>
-  static Row decayed(Square& values, int half, Factor factor) {
+  static Row decayed(Square& values, int half, int first_slot, Factor factor) {
     const auto at = [&](int slot) { return values.at(half, slot) * factor(slot); };
-    return {Operand::pack(at(0), at(1)), Operand::pack(at(2), at(3))};
+    float first = at(first_slot);
+    float second = at(first_slot + 1);
+    const u32 low = take_term(first, second);
+    return {low, kTerms == 1 ? Operand::pack(at(2), at(3)) : Operand::pack(first, second)};
   }
 
   // Keys and queries share one MMA, as its upper and lower rows.
   static void multiply(float (&sum)[4], Row later_keys, Row later_queries, Row earlier_keys) {
-    mma(Operand{}, sum, {later_keys.low, later_queries.low, later_keys.high, later_queries.high}, earlier_keys.low,
-        earlier_keys.high);
+    const Block later = {later_keys.low, later_queries.low, later_keys.high, later_queries.high};
+    if constexpr (kTerms == 1) {
+      mma(Operand{}, sum, later, earlier_keys.low, earlier_keys.high);
+    } else {
+      // On a repeated key the products of the second terms are all positive, so they count. The tensor cores would cut
+      // them off beside a large sum, and so each step starts from zero.
+      float step[4] = {};
+      mma(Operand{}, step, later, earlier_keys.high, earlier_keys.high);
+      mma(Operand{}, step, later, earlier_keys.low, earlier_keys.low);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) sum[index] += step[index];
+    }
   }
 
   float inner_[kInnerLevels][2][4] = {};
@@ -111,9 +130,9 @@ struct TokenScalars {
   }
 };
 
-template <class Config>
+template <class Config, class Crew>
 Square staged_gates(int column) {
-  const auto tiles = Team<Config>::tiles();
+  const auto tiles = Crew::tiles();
   if constexpr (Config::kRound.chunk.fp32_gates) {
     Square gates;
 #pragma unroll
@@ -132,50 +151,72 @@ Square staged_gates(int column) {
   }
 }
 
-template <class Config>
-void store_decayed(int column, const Square& queries, const Square& keys, const ChannelDecays (&decays)[4]) {
-  const auto tiles = Team<Config>::tiles();
-  const auto store = [&](auto tile, Square values, bool to_end) {
-    values.for_each([&](float& value, int half, int slot) {
-      value *= to_end ? decays[slot].to_end[half] : decays[slot].from_start[half];
-    });
-    tile.store_left(rounded_to<Operand>(values).fragments[0][0], column);
-  };
-  store(tiles.queries(), queries, false);
-  store(tiles.keys(), keys, false);
-  store(tiles.carried_keys(), keys, true);
-  if (Square::row_of(0) != 0) return;
+template <class Crew>
+void store_decayed(int column, Square& queries, Square& keys, const ChannelDecays (&decays)[4], Span slots) {
+  const auto tiles = Crew::tiles();
+  const int row = Square::row_of(0);
+  const int own_column = column + Square::column_of(0);
+  const auto store = [&](auto tile_of, Square& values, bool to_end) {
 #pragma unroll
-  for (int slot = 0; slot < 4; slot += 2) {
-    store_shared(tiles.chunk_decay(column + Square::column_of(slot)),
+    for (int index = slots.begin; index < slots.end; ++index) {
+      const int half = index % 2;
+      const int slot = index - half;
+      const auto decayed = [&](int at) {
+        return values.at(half, at) * (to_end ? decays[at].to_end : decays[at].from_start)[half];
+      };
+      float first = decayed(slot);
+      float second = decayed(slot + 1);
+#pragma unroll
+      for (int term = 0; term < Crew::Tiles::kTerms; ++term) {
+        store_shared(tile_of(term).at(row + 8 * half, own_column + Square::column_step(slot)),
+                     take_term(first, second));
+      }
+    }
+  };
+  store([&](int term) { return tiles.queries(term); }, queries, false);
+  store([&](int term) { return tiles.keys(term); }, keys, false);
+  store([&](int term) { return tiles.carried_keys(term); }, keys, true);
+  if (row != 0) return;
+#pragma unroll
+  for (int slot = slots.begin; slot < slots.end; slot += 2) {
+    store_shared(tiles.chunk_decay(own_column + Square::column_step(slot)),
                  Float2{decays[slot].whole, decays[slot + 1].whole});
   }
 }
 
 // Each member of the team takes a share of the channels. The norms are not known until all are done, so they are
 // applied later, to the small matrices.
-template <class Config>
+template <class Config, class Crew>
 PairSums prepare_keys(const TokenScalars<Config>& tokens, float rate) {
-  using Crew = Team<Config>;
+  constexpr int kTerms = Crew::Tiles::kTerms;
+  constexpr int kStepSlots = PairProducts<kTerms>::kStepSlots;
   ChannelDecays decays[4];
   if constexpr (Config::kDecayByHead) {
     decays[0] = decays[1] = decays[2] = decays[3] = tokens.decays(tokens.head_gate[0], tokens.head_gate[1], 0, rate);
   }
-  PairProducts products;
+  PairProducts<kTerms> products;
 #pragma unroll 1
   for (int column = 16 * warp_uniform(Crew::member()); column < Config::kHeadDim; column += 16 * Crew::kWarps) {
-    if constexpr (!Config::kDecayByHead) {
-      Square gates = staged_gates<Config>(column);
+    Square gates;
+    if constexpr (!Config::kDecayByHead) gates = staged_gates<Config, Crew>(column);
+    const auto find_decays = [&](int first_slot) {
 #pragma unroll
-      for (int slot = 0; slot < 4; ++slot) {
+      for (int slot = first_slot; !Config::kDecayByHead && slot < first_slot + kStepSlots; ++slot) {
         decays[slot] = tokens.decays(gates.at(0, slot), gates.at(1, slot), column + Square::column_of(slot), rate);
       }
-    }
+    };
+    find_decays(0);
     Square queries = activated<Config>(Crew::tiles().queries(), column, 0);
     Square keys = activated<Config>(Crew::tiles().keys(), column, Config::kHeadDim);
+    // A key's norm must be that of the key which the products see.
+    if constexpr (kTerms > 1 && Config::kConvWidth != 0) keys = Terms<kTerms>::of(keys).sum();
     __syncwarp();
-    store_decayed<Config>(column, queries, keys, decays);
-    products.add(queries, keys, decays);
+#pragma unroll
+    for (int first_slot = 0; first_slot < 4; first_slot += kStepSlots) {
+      if (first_slot != 0) find_decays(first_slot);
+      store_decayed<Crew>(column, queries, keys, decays, {first_slot, first_slot + kStepSlots});
+      products.add(queries, keys, decays, first_slot);
+    }
   }
   return products.sums();
 }

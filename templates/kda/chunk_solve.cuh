@@ -6,12 +6,12 @@
 namespace kg::kda {
 
 // Where a member leaves its sums for the first. Each lane reads back just what the same lane wrote.
-template <class Config>
+template <class Crew>
 class SumsHandover {
  public:
   explicit SumsHandover(int member)
-      : address_(dynamic_shared_memory() + Config::kRound.handover_offset() +
-                 ((member - 1) * Config::kRound.chunks + Team<Config>::chunk()) * RoundLayout::kHandoverBytes) {}
+      : address_(dynamic_shared_memory() + Crew::kRound.handover_offset() +
+                 ((member - 1) * Crew::kRound.chunks + Crew::chunk()) * RoundLayout::kHandoverBytes) {}
 
   u32 address() const { return address_; }
 
@@ -80,27 +80,33 @@ struct TriangularSystem {
     }
     // Both halves of the warp have the solution. The first stores it rounded, and the second what that loses.
     const bool stores_remainder = lane_index() >= kChunkTokens;
-    const auto tile = stores_remainder ? tiles.solver_remainder() : tiles.solver();
+    const auto tile = stores_remainder ? tiles.solver(1) : tiles.solver(0);
 #pragma unroll
     for (int row = 0; row < kChunkTokens; ++row) {
       const float taken = stores_remainder ? Operand::first(Operand::pack(solution[row], 0)) : 0;
-      store_shared(tile.at(row, column), static_cast<u16>(Operand::pack(solution[row] - taken, 0)));
+      const float rest = solution[row] - taken;
+      const u32 term = Operand::pack(rest, 0);
+      store_shared(tile.at(row, column), static_cast<u16>(term));
+      if (Tiles::kSolverTerms > 2 && stores_remainder) {
+        store_shared(tiles.solver(2).at(row, column), static_cast<u16>(Operand::pack(rest - Operand::first(term), 0)));
+      }
     }
   }
 };
 
-template <class Config>
-void solve_chunk(PairSums sums) {
+// Returns whether one of this lane's tokens overshoots, given keys that are not normalised.
+template <class Config, class Crew>
+bool solve_chunk(PairSums sums) {
 #pragma unroll
-  for (int member = 1; member < Team<Config>::kWarps; ++member) SumsHandover<Config>(member).add_to(sums);
-  const auto tiles = Team<Config>::tiles();
+  for (int member = 1; member < Crew::kWarps; ++member) SumsHandover<Crew>(member).add_to(sums);
+  const auto tiles = Crew::tiles();
   const float strengths[2] = {load_shared_float(tiles.write_strength(Square::row_of(0))),
                               load_shared_float(tiles.write_strength(Square::row_of(1)))};
   __syncwarp();
 
-  const TriangularSystem system{SumsHandover<Config>(1).address()};
+  const TriangularSystem system{SumsHandover<Crew>(1).address()};
   const int column = Square::column_of(0);
-  Block mixer = {};
+  Square mixer{};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = Square::row_of(half);
@@ -117,38 +123,51 @@ void solve_chunk(PairSums sums) {
       const int first = 8 * column_half + column;
       const auto weight = [&](int i) { return first + i == row ? diagonal : diagonal * (key_scale * pairs[i]); };
       store_shared(system.at(row, first), Float2{weight(0), weight(1)});
-      mixer[half + 2 * column_half] = Operand::pack(query_scale * pairs[2], query_scale * pairs[3]);
+      mixer.at(half, 2 * column_half) = query_scale * pairs[2];
+      mixer.at(half, 2 * column_half + 1) = query_scale * pairs[3];
     }
   }
-  tiles.mixer().store_left(mixer, 0);
+  Terms<Crew::Tiles::kTerms>::of(mixer).for_each(
+      [&](const Block& block, int term) { tiles.mixer(term).store_left(block, 0); });
+  if (Config::kMayOvershoot && lane_index() == 0) store_shared(tiles.precise_mark(), u32{Crew::kRound.chunk.precise});
   __syncwarp();
   system.solve_into(tiles);
+  return overshoots(strengths[0], sums.key_squares[0]) || overshoots(strengths[1], sums.key_squares[1]);
+}
+
+// A barrier. With kVotes, it also tells whether the condition holds in any thread.
+template <bool kVotes>
+bool sync_and_vote(bool condition) {
+  if constexpr (kVotes) return warp_uniform(__syncthreads_or(condition)) != 0;
+  __syncthreads();
+  return false;
 }
 
 // Prepares a round, whose copies of queries, keys and gates have been started. `first` is the first token of the
-// team's chunk. Ends with a barrier, after which every chunk is ready for the recurrence.
-template <class Config>
-void prepare_round(const Params& params, const Sequence<Config>& sequence, int value_head, int first) {
-  using Crew = Team<Config>;
+// team's chunk. Ends with a barrier, after which every chunk is ready for the recurrence. Or it returns false, with no
+// copy in flight, if the round's tokens need precise chunks and these are not.
+template <class Config, class Crew>
+bool prepare_round(const Params& params, const Sequence<Config>& sequence, int value_head, int first) {
+  constexpr bool kChecks = Config::kMayOvershoot && !Crew::kRound.chunk.precise;
   const bool has_tokens = warp_uniform(first) < sequence.length;
-  const ChunkLoader<Config> loader(params, sequence, value_head);
+  const ChunkLoader<Config, Crew> loader(params, sequence, value_head);
   const TokenScalars<Config> tokens(params, sequence, value_head, first);
   const float rate = decay_rate<Config>(params, value_head);
-  loader.load_write_strengths(first);
+  const float strength = loader.load_write_strengths(first);
 
   await_copies<0>();
-  __syncthreads();
+  if (sync_and_vote<(kChecks && Config::kL2Norm)>(overshoots(strength))) return false;
   loader.load_values_async(first);
   PairSums sums;
-  if (has_tokens) sums = prepare_keys(tokens, rate);
+  if (has_tokens) sums = prepare_keys<Config, Crew>(tokens, rate);
   const bool solves = warp_uniform(Crew::member()) == 0;
-  if (has_tokens && !solves) SumsHandover<Config>(Crew::member()).leave(sums);
+  if (has_tokens && !solves) SumsHandover<Crew>(Crew::member()).leave(sums);
 
   await_copies<0>();
   __syncthreads();
-  if (has_tokens && solves) solve_chunk<Config>(sums);
-  if (has_tokens && !solves) prepare_values<Config>();
-  __syncthreads();
+  const bool overshot = has_tokens && solves && solve_chunk<Config, Crew>(sums);
+  if (has_tokens && !solves) prepare_values<Config, Crew>();
+  return !sync_and_vote<(kChecks && !Config::kL2Norm)>(overshot);
 }
 
 }  // namespace kg::kda

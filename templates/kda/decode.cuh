@@ -164,7 +164,7 @@ void decode_slice(const Params& params, const Sequence<Config>& sequence, int va
   __syncthreads();
 #pragma unroll 1
   for (int token = 0; token < sequence.length; ++token) {
-    const float beta = read_element<Config>(params.beta.at(sequence.first_token + token, value_head));
+    const float beta = read_beta<Config>(params, sequence.first_token + token, value_head);
     const int slot = sequence.slot_after(params, token);
     vectors.prepare(params, sequence, unhoisted(value_head), first_column, token);
     __syncthreads();

@@ -28,10 +28,10 @@ struct BlockState {
 };
 
 // The rows of a round's outputs, which the recurrence leaves in the value tiles.
-template <class Config>
+template <class Config, class Crew>
 class RoundOutput {
   using Piece = OutputPiece<Config>;
-  static constexpr int kRoundPieces = Config::kRound.tokens() * Piece::kPerRow;
+  static constexpr int kRoundPieces = Crew::kRound.tokens() * Piece::kPerRow;
   static constexpr int kPasses = ceil_div(kRoundPieces, kChunkThreads);
   static_assert(kRoundPieces % kWarpSize == 0);
 
@@ -46,7 +46,7 @@ class RoundOutput {
     for (int pass = 0; pass < kPasses; ++pass) {
       if (kRoundPieces % kChunkThreads != 0 && index(pass) >= kRoundPieces) return;
       const int token = index(pass) / Piece::kPerRow;
-      const auto tile = Team<Config>::Tiles::in_slot(token / kChunkTokens).values();
+      const auto tile = Crew::Tiles::in_slot(token / kChunkTokens).values();
       pieces_[pass].write(params, value_head,
                           load_shared_bits(tile.at(token % kChunkTokens, index(pass) % Piece::kPerRow * 8)));
     }
@@ -58,30 +58,47 @@ class RoundOutput {
   Piece pieces_[kPasses];
 };
 
-template <class Config>
-void run_value_head(const Params& params, const Sequence<Config>& sequence, int value_head) {
-  using Crew = Team<Config>;
-  constexpr int kRoundTokens = Config::kRound.tokens();
-  const auto team_token = [](int first) { return first + Crew::chunk() * kChunkTokens; };
-  const ChunkLoader<Config> loader(params, sequence, value_head);
-  loader.load_keys_async(team_token(0));
-  HeadWeights<Config>::of_block().template load<kChunkThreads>(params, value_head);
-  BlockState<Config> state;
-  state.for_each_tile([&](auto& tile, int column) { tile.load(params, sequence, value_head, column); });
-
+// Runs rounds from token `first`, whose copies have been started. Returns whether it reached the sequence's end; if
+// not, `first` is where precise chunks must take over.
+template <class Config, class Crew>
+bool run_rounds(const Params& params, const Sequence<Config>& sequence, int value_head, int& first,
+                BlockState<Config>& state) {
+  constexpr int kRoundTokens = Crew::kRound.tokens();
 #pragma unroll 1
-  for (int first = 0; first < sequence.length; first += kRoundTokens) {
-    prepare_round(params, sequence, value_head, team_token(first));
-    loader.prefetch(team_token(first + kRoundTokens));
-    const RoundOutput<Config> output(params, sequence, value_head, first);
+  for (; first < sequence.length; first += kRoundTokens) {
+    const ChunkLoader<Config, Crew> loader(params, sequence, value_head);
+    if (!prepare_round<Config, Crew>(params, sequence, value_head, Crew::first_token(first))) return false;
+    loader.prefetch(Crew::first_token(first + kRoundTokens));
+    const RoundOutput<Config, Crew> output(params, sequence, value_head, first);
     const int chunks = ceil_div(smaller(sequence.length - first, kRoundTokens), kChunkTokens);
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       state.for_each_tile([&](auto& tile, int column) { tile.advance(Crew::Tiles::in_slot(chunk), column); });
     }
     __syncthreads();
-    loader.load_keys_async(team_token(first + kRoundTokens));
+    loader.load_keys_async(Crew::first_token(first + kRoundTokens));
     output.write(params, value_head);
+  }
+  return true;
+}
+
+template <class Config>
+void run_value_head(const Params& params, const Sequence<Config>& sequence, int value_head) {
+  using Crew = Team<Config::kRound>;
+  int first = 0;
+  ChunkLoader<Config, Crew>(params, sequence, value_head).load_keys_async(Crew::first_token(first));
+  HeadWeights<Config>::of_block().template load<kChunkThreads>(params, value_head);
+  BlockState<Config> state;
+  state.for_each_tile([&](auto& tile, int column) { tile.load(params, sequence, value_head, column); });
+
+  const bool finished = run_rounds<Config, Crew>(params, sequence, value_head, first, state);
+  // A head that overshoots once is likely to again, so it keeps to precise chunks.
+  if constexpr (Config::kMayOvershoot) {
+    using PreciseCrew = Team<Config::kPreciseRound>;
+    if (!finished) {
+      ChunkLoader<Config, PreciseCrew>(params, sequence, value_head).load_keys_async(PreciseCrew::first_token(first));
+      run_rounds<Config, PreciseCrew>(params, sequence, value_head, first, state);
+    }
   }
   state.for_each_tile([&](auto& tile, int column) { tile.store(params, sequence, value_head, column); });
   __syncthreads();

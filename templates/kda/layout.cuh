@@ -24,6 +24,7 @@ struct ChunkLayout {
   int value_dim;
   int halo_rows;  // the tokens before the chunk, for the convolution; they lie above q, k and v
   bool fp32_gates;
+  bool precise = false;  // the chunk is followed by a plain packet, which holds a further term of each matrix
 
   // The solver, its remainder and the mixer lie side by side, and their last row goes without padding. At head size
   // 128, four chunks then just fit the shared memory of sm_86.
@@ -40,14 +41,18 @@ struct ChunkLayout {
   constexpr int solver() const { return carried_keys() + kChunkTokens * key_pitch(); }
   constexpr int solver_remainder() const { return solver() + kSquareRowBytes; }
   constexpr int mixer() const { return solver_remainder() + kSquareRowBytes; }
+  constexpr int precise_mark() const { return mixer() + kSquareRowBytes; }  // in the first row's padding
   constexpr int chunk_decays() const { return mixer() + (kChunkTokens - 1) * kSquarePitch + kSquareRowBytes; }
   constexpr int key_scales() const { return chunk_decays() + 4 * head_dim; }
   constexpr int query_scales() const { return key_scales() + 4 * kChunkTokens; }
   constexpr int values() const { return query_scales() + 4 * kChunkTokens + halo_rows * value_pitch(); }
-  constexpr int fp32_gate_tile() const { return values() + kChunkTokens * value_pitch(); }
-  constexpr int bytes() const { return fp32_gate_tile() + (fp32_gates ? kChunkTokens * fp32_gate_pitch() : 0); }
+  constexpr int tail() const { return values() + kChunkTokens * value_pitch(); }  // further terms, or fp32 gates
+  constexpr int bytes() const {
+    return tail() + (precise ? plain_packet().tail() : fp32_gates ? kChunkTokens * fp32_gate_pitch() : 0);
+  }
 
-  constexpr ChunkLayout packet() const { return {head_dim, value_dim, 0, false}; }
+  constexpr ChunkLayout packet() const { return {head_dim, value_dim, 0, false, precise}; }
+  constexpr ChunkLayout plain_packet() const { return {head_dim, value_dim, 0, false, false}; }
 };
 
 // A round is the chunks that a block prepares side by side, a team of warps for each.

@@ -45,7 +45,7 @@ struct Params {
   int slot_count;
   int draft_width;
   int scan_warps;  // of a block of the scan kernel that hold state, 16 value channels each
-  int reserved;
+  int beta_is_fp32;
 };
 
 }  // namespace kg::kda

@@ -41,46 +41,47 @@ class StateTile {
   // Takes in a chunk, and leaves its outputs where its values were.
   template <class Tiles>
   void advance(Tiles chunk, int first_column) {
+    using Operands = Terms<Tiles::kTerms>;
     Square recalled{};
     Square outputs{};
-    const auto state = rounded_to<Operand>(state_);
 #pragma unroll
     for (int depth = 0; depth < Config::kHeadDim / 16; ++depth) {
-      add_transposed_product(recalled, state.fragments[0][depth], chunk.keys(), 16 * depth);
-      add_transposed_product(outputs, state.fragments[0][depth], chunk.queries(), 16 * depth);
+      const auto state = Operands::of(state_, depth);
+      add_transposed_product<Tiles::kTerms>(recalled, state, [&](int term) { return chunk.keys(term); }, 16 * depth);
+      add_transposed_product<Tiles::kTerms>(outputs, state, [&](int term) { return chunk.queries(term); }, 16 * depth);
     }
 
-    Block values;
-    chunk.values().load_left_transposed(values, first_column);
-    Square errors = widened<Operand>(values);
+    Terms<kPreparesValues<Config> ? Tiles::kTerms : 1> values;
+    values.for_each([&](Block& block, int term) { chunk.values(term).load_left_transposed(block, first_column); });
+    Square errors = values.sum();
     scale_columns(recalled, chunk.key_scale(0));
     errors.for_each([&](float& error, int row_slot, int slot) { error -= recalled.at(row_slot, slot); });
     Square written{};
-    const auto rounded_errors = rounded_to<Operand>(errors);
-    add_transposed_product(written, rounded_errors.fragments[0][0], chunk.solver_remainder(), 0);
-    add_transposed_product(written, rounded_errors.fragments[0][0], chunk.solver(), 0);
-    const auto writes = rounded_to<Operand>(written);
+    add_transposed_product<Tiles::kSolverTerms>(
+        written, Operands::of(errors), [&](int term) { return chunk.solver(term); }, 0);
+    const auto writes = Operands::of(written);
 
     scale_columns(state_, chunk.chunk_decay(0));
 #pragma unroll
     for (int column = 0; column < Config::kHeadDim / 16; ++column) {
-      Block keys;
-      chunk.carried_keys().load_right(keys, 16 * column);
-      multiply_block<Operand>(state_, 0, column, writes.fragments[0][0], keys);
+      Operands keys;
+      keys.for_each([&](Block& block, int term) { chunk.carried_keys(term).load_right(block, 16 * column); });
+      multiply_terms(state_, column, writes, keys);
     }
 
     scale_columns(outputs, chunk.query_scale(0));
-    add_transposed_product(outputs, writes.fragments[0][0], chunk.mixer(), 0);
+    add_transposed_product<Tiles::kTerms>(outputs, writes, [&](int term) { return chunk.mixer(term); }, 0);
     __syncwarp();
     chunk.values().store_left_transposed(rounded_to<typename Config::RawOutput>(outputs).fragments[0][0], first_column);
   }
 
  private:
-  template <class Tile>
-  static void add_transposed_product(Square& sum, const Block& left, Tile right, int column) {
-    Block block;
-    right.load_right_transposed(block, column);
-    multiply_block<Operand>(sum, 0, 0, left, block);
+  // right_tile(term) gives the tiles of the right operand.
+  template <int kRightTerms, class Left, class RightTile>
+  static void add_transposed_product(Square& sum, const Left& left, RightTile right_tile, int column) {
+    Terms<kRightTerms> right;
+    right.for_each([&](Block& block, int term) { right_tile(term).load_right_transposed(block, column); });
+    multiply_terms(sum, 0, left, right);
   }
 
   // `factors` is an array of floats in shared memory.

@@ -9,48 +9,59 @@
 
 namespace kg::kda {
 
-template <class Config>
+template <class Config, ChunkLayout kPacket>
 class PacketStream {
-  static constexpr int kStages = Config::kScanStages;
-
  public:
-  using Tiles = ChunkTiles<Config::kRound.chunk.packet()>;
+  using Tiles = ChunkTiles<kPacket>;
 
-  PacketStream(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column)
+  PacketStream(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column,
+               int first_chunk)
       : first_packet_(packet_address(params, sequence, value_head, 0)),
         chunks_(ceil_div(sequence.length, kChunkTokens)),
         value_offset_(own_value_offset(params.scan_warps, first_column)) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) fetch(first_chunk + ahead);
   }
 
   int chunks() const { return chunks_; }
 
-  // The barrier also proves that the chunk before is used up, so its slot is refilled.
-  Tiles wait_for(int chunk) const {
-    await_copies<kStages - 2>();
+  static Tiles tiles_of(u32 chunk) { return Tiles::in_slot(chunk % kStages); }
+
+  // Returns whether the packet is of this stream's kind, plain or precise. The barrier also proves that the chunk
+  // before is used up, so its slot is refilled.
+  bool wait_for(int chunk) const {
+    if constexpr (kStages == 1) {
+      __syncthreads();
+      fetch(chunk);
+    }
+    await_copies<larger(kStages - 2, 0)>();
     __syncthreads();
-    fetch(chunk + kStages - 1);
-    return Tiles::in_slot(chunk % kStages);
+    const bool precise =
+        Config::kMayOvershoot && __float_as_uint(load_shared_float(tiles_of(chunk).precise_mark())) != 0;
+    if constexpr (kStages > 1) fetch(chunk + kStages - 1);
+    return precise == kPacket.precise;
   }
 
  private:
+  static constexpr int kStages = Config::kScanStages / Tiles::kTerms;
+
   // Of the values only the block's slice is read: each warp copies those of the state warp of its own number.
   static int own_value_offset(int scan_warps, int first_column) {
-    constexpr ChunkLayout kPacket = Config::kRound.chunk.packet();
     if (warp_index() >= scan_warps) return 0;
     return kPacket.values() + lane_index() / 2 * kPacket.value_pitch() + 2 * first_column +
            lane_index() % 2 * kChunkBytes;
   }
 
   void fetch(int chunk) const {
-    constexpr ChunkLayout kPacket = Config::kRound.chunk.packet();
     if (chunk < chunks_) {
-      const u64 packet = first_packet_ + i64{chunk} * Config::kValueHeads * kPacket.bytes();
-      const u32 slot = Tiles::in_slot(chunk % kStages).address;
-      const auto copy = [&](int byte) { copy_chunk_async(slot + byte, packet + byte, true); };
-      for_each_own<kChunkThreads, kPacket.values() / kChunkBytes>([&](int index) { copy(index * kChunkBytes); });
-      if (value_offset_ != 0) copy(value_offset_);
+      const u64 packet = first_packet_ + i64{chunk} * Config::kValueHeads * Config::kPacketStride;
+      const u32 slot = tiles_of(chunk).address;
+#pragma unroll
+      for (int start = 0; start < kPacket.bytes(); start += kPacket.tail()) {
+        const auto copy = [&](int byte) { copy_chunk_async(slot + start + byte, packet + start + byte, true); };
+        for_each_own<kChunkThreads, kPacket.values() / kChunkBytes>([&](int index) { copy(index * kChunkBytes); });
+        if (value_offset_ != 0) copy(value_offset_);
+      }
     }
     commit_copies();
   }
@@ -58,6 +69,42 @@ class PacketStream {
   u64 first_packet_;
   int chunks_;
   int value_offset_;
+};
+
+// A warp's part in a block of the scan.
+template <class Config>
+struct ScanWarp {
+  const Params& params;
+  const Sequence<Config>& sequence;
+  int value_head;
+  int column;
+  bool holds_state;
+
+  // Takes in packets from `chunk` on, for as long as they are of one kind. Returns whether it reached the last.
+  template <ChunkLayout kPacket>
+  bool take_in(int& chunk, StateTile<Config>& state) const {
+    const PacketStream<Config, kPacket> packets(params, sequence, value_head, column, chunk);
+#pragma unroll 1
+    for (; chunk < packets.chunks(); ++chunk) {
+      if (!packets.wait_for(chunk)) {
+        await_copies<0>();
+        __syncthreads();
+        return false;
+      }
+      if (!holds_state) continue;
+      const auto tiles = packets.tiles_of(chunk);
+      state.advance(tiles, column);
+      __syncwarp();
+      const int row = lane_index() % kChunkTokens;
+      const int own_column = column + lane_index() / kChunkTokens * 8;
+      const int token = chunk * kChunkTokens + row;
+      if (token < sequence.length) {
+        store_global<Chunk>(params.out.at(sequence.first_token + token, value_head) + 2 * own_column,
+                            load_shared_bits(tiles.values().at(row, own_column)));
+      }
+    }
+    return true;
+  }
 };
 
 template <class Config>
@@ -77,21 +124,12 @@ void scan(const Params& params) {
   const int warp = warp_uniform(warp_index());
   const bool holds_state = warp < params.scan_warps;
   const int column = (slice * params.scan_warps + warp) * kStateTileColumns;
-  const PacketStream<Config> packets(params, sequence, value_head, column);
+  const ScanWarp<Config> own{params, sequence, value_head, column, holds_state};
   StateTile<Config> state;
   if (holds_state) state.load(params, sequence, value_head, column);
-#pragma unroll 1
-  for (int chunk = 0; chunk < packets.chunks(); ++chunk) {
-    const auto tiles = packets.wait_for(chunk);
-    if (!holds_state) continue;
-    state.advance(tiles, column);
-    __syncwarp();
-    const int row = lane_index() % kChunkTokens;
-    const int own_column = column + lane_index() / kChunkTokens * 8;
-    const int token = chunk * kChunkTokens + row;
-    if (token < sequence.length) {
-      store_global<Chunk>(params.out.at(sequence.first_token + token, value_head) + 2 * own_column,
-                          load_shared_bits(tiles.values().at(row, own_column)));
+  for (int chunk = 0; !own.template take_in<Config::kRound.chunk.packet()>(chunk, state);) {
+    if constexpr (Config::kMayOvershoot) {
+      if (own.template take_in<Config::kPreciseRound.chunk.packet()>(chunk, state)) break;
     }
   }
   if (holds_state) state.store(params, sequence, value_head, column);

@@ -29,7 +29,8 @@ std::vector<Spec> specs_of_every_size() {
   for (const int head_dim : {32, 64, 128, 256}) {
     for (const int v_head_dim : {32, 64, 128, 256}) {
       for (const char* fields : {"", R"("gate": "given")", R"("conv_width": 2, "output_norm": "silu")",
-                                 R"("conv_width": 4, "output_norm": "silu", "gate": "given")"}) {
+                                 R"("conv_width": 4, "output_norm": "silu", "gate": "given")", R"("beta": "given")",
+                                 R"("conv_width": 4, "gate": "given", "beta": "given")"}) {
         specs.push_back(kda(formatted(R"("num_heads": 2, "head_dim": {}, "v_head_dim": {}, "state_layout": "kv", {})",
                                       head_dim, v_head_dim, fields)));
       }
@@ -44,11 +45,22 @@ TEST(KdaKernels, AreSixAtMostAndFitForEveryPairOfHeadSizesOnEveryTarget) {
       SCOPED_TRACE(formatted("{} on {}", spec.canonical, target.name));
       const KdaTiling tiling = choose_tiling(std::get<KdaSpec>(spec.op), target);
       ASSERT_GE(tiling.round.chunks, 1);
-      ASSERT_LE(tiling.round.dynamic_bytes() + tiling.round.weight_bytes(), target.max_shared_bytes);
+      ASSERT_LE(tiling.round_bytes() + tiling.round.weight_bytes(), target.max_shared_bytes);
+      ASSERT_GE(tiling.precise_round.value_or(tiling.round).chunks, 1);
       ASSERT_GE(tiling.scan_stages, 2);
       ASSERT_LE(tiling.scan_stages * tiling.round.chunk.packet().bytes(), target.max_shared_bytes);
       ASSERT_THAT(kernel_set(spec, target).size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
     }
+  }
+}
+
+TEST(KdaKernels, HavePreciseChunksOnlyWhereATokenCanOvershoot) {
+  const auto has_them = [](std::string_view fields) {
+    return choose_tiling(std::get<KdaSpec>(whole_layer(2, fields).op), default_target()).precise_round.has_value();
+  };
+  EXPECT_FALSE(has_them(""));
+  for (const char* fields : {R"("beta": "given")", R"("beta": "double_sigmoid")", R"("qk_l2norm": false)"}) {
+    EXPECT_TRUE(has_them(fields)) << fields;
   }
 }
 

@@ -145,7 +145,8 @@ TEST(KdaGarbage, IsRefusedBeforeAnyStateChangesWhenChecksAreOn) {
 class KdaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(KdaSpills, NoneAtHeadSize128) {
-  for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative)}) {
+  for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative),
+                                  kda_spec(kKimiLayer, R"("beta": "double_sigmoid")")}) {
     expect_no_spills(spec, GetParam());
   }
 }

@@ -248,8 +248,7 @@ def check_kda(function, **arguments):
     assert out.is_contiguous() and state.is_contiguous()
     assert_close(out.flatten(2), expected.flatten(2))
     # The recurrent form's state is fp32 throughout, so any needless rounding of an argument shows in it.
-    is_exact = function is fused_recurrent_kda and arguments["beta"].dtype == out.dtype
-    assert_close(state.flatten(2), expected_state.flatten(2), 1e-5 if is_exact else BF16_ERROR)
+    assert_close(state.flatten(2), expected_state.flatten(2), 1e-5 if function is fused_recurrent_kda else BF16_ERROR)
 
 
 both_forms = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda])
@@ -304,6 +303,19 @@ def test_kda_keeps_the_precision_of_fp32_gates(lower_bound):
     check_kda(fused_recurrent_kda, **inputs | {"beta": inputs["beta"].sigmoid()})
     doubled = {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
     check_kda(chunk_kda, **inputs | {"beta": torch.randn(2, 37, 4)}, **doubled)
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_kda_does_not_round_beta_to_the_type_of_q(function, dtype):
+    """Near 2, a bf16 beta is either 2, which never forgets, or 1.992, which does so within the sequence."""
+    inputs = kda_inputs(batch=1, tokens=200)
+    inputs |= {"k": inputs["k"][:, :1].repeat(1, 200, 1, 1), "g": torch.zeros_like(inputs["g"])}
+    inputs |= {"beta": torch.full((1, 200, 4), 1.996, dtype=dtype), "use_qk_l2norm_in_kernel": True}
+    out, state = function(**inputs, output_final_state=True)
+    expected, expected_state = kda_reference(**inputs)
+    assert_close(out.flatten(2), expected.flatten(2))
+    assert_close(state.flatten(2), expected_state.flatten(2), 1e-3)
 
 
 @both_forms

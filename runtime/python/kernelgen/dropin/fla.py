@@ -160,7 +160,7 @@ def _kda(
         "q": head_vectors(q.flatten(0, 1), spec["head_dim"]),
         "k": head_vectors(k.flatten(0, 1), spec["head_dim"]),
         "v": head_vectors(v.flatten(0, 1), spec["v_head_dim"]),
-        "beta": _strengths(spec, beta.flatten(0, 1), q.dtype),
+        "beta": dense_rows((beta if beta.dtype == q.dtype else beta.float()).flatten(0, 1)),
         **_decays(spec, g.flatten(0, 1), gate, q.dtype),
         **_sequences(q, cu_seqlens),
     }
@@ -202,14 +202,6 @@ def _padded_size(name: str, size: int) -> int:
         if 0 < fixed(size) <= padded:
             return padded
     raise UnsupportedError(f"{name}: has a head size of {size}, but the kernels take 1 to {_HEAD_DIMS[-1]}")
-
-
-def _strengths(spec: dict[str, Any], beta: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The kernels read beta in q's type. A sigmoid loses less to that rounding than a large logit does."""
-    if beta.dtype != dtype and spec["beta"] != "given":
-        beta = beta.float().sigmoid() * (2 if spec["beta"] == "double_sigmoid" else 1)
-        spec["beta"] = "given"
-    return dense_rows(beta.to(dtype))
 
 
 def _decays(spec: dict[str, Any], g: torch.Tensor, gate: _Gate, dtype: torch.dtype) -> dict[str, torch.Tensor]:
