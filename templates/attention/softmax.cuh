@@ -97,10 +97,13 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int slot = 0; slot < kRowSlots; ++slot) {
       const float offset = is_huge(rows[slot].reference) ? 0 : -rows[slot].reference * kScoreToLog2;
-      scores.for_each_in_row(slot, [&](float& score, int) {
+      // One by one, weights far below a sink's would all be rounded away from the row's sum.
+      float tile_sum;
+      scores.for_each_in_row(slot, [&](float& score, int column_slot) {
         score = fast_exp2(fmaf(score, kScoreToLog2, offset));
-        rows[slot].sum += score;
+        tile_sum = column_slot == 0 ? score : tile_sum + score;
       });
+      rows[slot].sum += tile_sum;
     }
   }
 
@@ -112,9 +115,21 @@ struct OnlineSoftmax {
  private:
   static constexpr float kScoreToLog2 = kScoreUnit<Config> * kLog2E;
 
-  // The reference need not be the maximum. Letting weights grow to 2^8, which fp16 still holds, means that most tiles
-  // skip both the shuffles and the rescaling of the output.
-  static bool outgrows(float score, float reference) { return score - reference > 8 / kScoreToLog2; }
+  // The reference need not be the maximum. Letting weights grow to 2^8, or in fp16 to the top of its range, means that
+  // most tiles skip both the shuffles and the rescaling of the output.
+  static bool outgrows(float score, float reference) {
+    return score - reference > (Config::Element::kIsBf16 ? 8 : 15.99F) / kScoreToLog2;
+  }
+
+  // fp16 ends at 2^-24, and a long row's small weights add up. So a new peak weighs at least 2^9, and up to 2^15 if it
+  // is a sink: one so far above its tile's other keys that they would otherwise weigh under 2^-6. Sums round up,
+  // because the next float below a huge peak could put its weight past fp16's range.
+  static float reference_for(float peak, float own_peak) {
+    if constexpr (Config::Element::kIsBf16) return peak;
+    const float others = -max_across<kQuadSize>(-own_peak);
+    return fmaxf(fminf(others + 6 / kScoreToLog2, __fadd_ru(peak, -9 / kScoreToLog2)),
+                 __fadd_ru(peak, -15 / kScoreToLog2));
+  }
 
   // Scaling and subtracting in one multiply-add rounds the scaled reference. Past this size that error would show, so
   // such a row subtracts first.
@@ -127,7 +142,8 @@ struct OnlineSoftmax {
     for (int slot = 0; slot < kRowSlots; ++slot) {
       RowStatistics<Config>& row = rows[slot];
       const float peak = max_across<kQuadSize>(own_peaks[slot]);
-      output.scale_row(slot, row.move_reference(outgrows(peak, row.reference) ? peak : row.reference));
+      const float raised = reference_for(peak, own_peaks[slot]);
+      output.scale_row(slot, row.move_reference(outgrows(peak, row.reference) ? raised : row.reference));
       has_huge |= is_huge(row.reference);
     }
     if (!any_lane(has_huge)) return;

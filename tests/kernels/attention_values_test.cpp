@@ -53,9 +53,9 @@ class AttentionLogits : public testing::Test {
   const Rig fp16{bidirectional_attention()};
 };
 
-// The softmax moves its reference only when a weight would pass 2^8, which is a logit 5.55 higher.
+// The softmax moves its reference only when a logit is 5.55 above the last peak, or 4.85 in fp16.
 TEST_F(AttentionLogits, MayRiseAtAnyRate) {
-  for (const double rise_a_key : {0.008, 0.04, 0.086, 0.09, 3.0}) {
+  for (const double rise_a_key : {0.008, 0.04, 0.075, 0.086, 0.09, 3.0}) {
     SCOPED_TRACE(rise_a_key);
     check_in_both_types([&](std::int64_t key) { return rise_a_key * key; }, Noise::kAdded);
   }
