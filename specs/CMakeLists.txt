@@ -5,7 +5,8 @@ kernelgen_library(specs
     suggestion.cpp attention_metadata.cpp
     expression/canonical_text.cpp expression/hints.cpp expression/lexer.cpp expression/number.cpp
     expression/parser.cpp expression/scope.cpp expression/source.cpp expression/syntax.cpp
-    model_config.cpp model/attention_families.cpp model/attention_layers.cpp model/config.cpp
-    model/hybrid_families.cpp model/latent_families.cpp model/layers.cpp model/spec_list.cpp
+    model_config.cpp model/attention_families.cpp model/attention_layers.cpp model/block_drafters.cpp
+    model/config.cpp model/hybrid_families.cpp model/latent_families.cpp model/layers.cpp model/quantization.cpp
+    model/spec_list.cpp
   USES kernelgen_support kernelgen_json_headers
   PRIVATE_USES kernelgen_llvm)

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "specs/model/families.h"
+#include "specs/model/quantization.h"
+#include "specs/suggestion.h"
 
 namespace kernelgen {
 namespace model {
@@ -72,13 +74,29 @@ const ModelType& type_of(const Config& config, std::string_view fallback) {
 }
 
 void refuse_missing_features(const Config& config) {
-  if (!config.boolean("is_causal", true)) config.refuse_feature("is_causal", "bidirectional attention");
+  if (!config.boolean("is_causal", true) && !is_block_drafter(config)) {
+    config.refuse_feature("is_causal", "bidirectional attention");
+  }
   if (config.boolean("use_bidirectional_attention", false)) {
     config.refuse_feature("use_bidirectional_attention", "bidirectional attention");
   }
   if (config.boolean("add_cross_attention", false)) config.refuse_feature("add_cross_attention", "cross-attention");
   config.refuse_if_set("per_layer_config", "layers with sizes of their own");
   config.refuse_if_set("dual_chunk_attention_config", "dual chunk attention");
+}
+
+bool wants_fp8_too(const Config& whole, const ModelOptions& options) {
+  if (options.kv_dtype && lower_case(*options.kv_dtype) != "auto") return false;
+  return declares_fp8_cache(whole) ||
+         (!options.quantization.empty() && declares_fp8_cache(Config(options.quantization, kQuantizationFile)));
+}
+
+// Both lists have the same stems in the same order.
+void add_differing(std::vector<ModelSpec>& specs, const std::vector<ModelSpec>& others, std::string_view suffix) {
+  for (std::size_t index = 0; index < others.size(); ++index) {
+    if (others[index].json == specs[index].json) continue;
+    specs.push_back({formatted("{}-{}", others[index].stem, suffix), others[index].json});
+  }
 }
 
 }  // namespace
@@ -94,11 +112,23 @@ std::vector<ModelSpec> specs_for_model(std::string_view config_bytes, std::strin
   const Config text = nested ? whole.object("text_config") : whole;
   const ModelType& type = type_of(text, wrapper != nullptr ? wrapper->usual_text_type : "");
   refuse_missing_features(text);
+  const bool is_drafter = is_block_drafter(text);
+  if (!is_drafter && is_block_drafter(whole)) whole.refuse_feature("text_config", "a block drafter in a wrapper");
 
-  SpecList specs(type.family, whole.has("dtype") || whole.has("torch_dtype") ? whole : text, options);
-  type.derive(text, specs);
-  specs.add_untyped("kv-copy-pages", "sequence cache's tables", "kv_copy_pages", {{"page_bytes", kTableLineBytes}});
-  return std::move(specs).take();
+  const auto derive = [&](const ModelOptions& chosen) {
+    SpecList specs(type.family, whole.has("dtype") || whole.has("torch_dtype") ? whole : text, chosen);
+    (is_drafter ? derive_block_drafter : type.derive)(text, specs);
+    specs.add_untyped("kv-copy-pages", "sequence cache's tables", "kv_copy_pages", {{"page_bytes", kTableLineBytes}});
+    return std::move(specs).take();
+  };
+  std::vector<ModelSpec> specs = derive(options);
+  // Some engines follow such a checkpoint and others keep 16 bits, so it gets the specs of both.
+  if (wants_fp8_too(whole, options)) {
+    ModelOptions fp8 = options;
+    fp8.kv_dtype = "fp8";
+    add_differing(specs, derive(fp8), "fp8");
+  }
+  return specs;
 }
 
 }  // namespace kernelgen

@@ -48,6 +48,22 @@ bool Config::has(std::string_view name) const {
 
 bool Config::is_null(std::string_view name) const { return find(name) != nullptr && find(name)->is_null(); }
 
+bool Config::is_object(std::string_view name) const { return find(name) != nullptr && find(name)->is_object(); }
+
+bool Config::is_text(std::string_view name) const { return find(name) != nullptr && find(name)->is_string(); }
+
+bool Config::is_number(std::string_view name) const { return find(name) != nullptr && find(name)->is_number(); }
+
+bool Config::has_items(std::string_view name) const {
+  return find(name) != nullptr && find(name)->is_array() && !find(name)->empty();
+}
+
+std::vector<std::string> Config::names() const {
+  std::vector<std::string> names;
+  for (auto field = object_->begin(); field != object_->end(); ++field) names.push_back(field.key());
+  return names;
+}
+
 int Config::integer(std::string_view name, std::optional<int> fallback, int least) const {
   const json* given = find(name);
   if (given == nullptr && fallback) return *fallback;

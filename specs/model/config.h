@@ -23,6 +23,12 @@ class Config {
   // Whether the field is there, and is neither null nor an empty object.
   bool has(std::string_view name) const;
   bool is_null(std::string_view name) const;
+  bool is_object(std::string_view name) const;
+  bool is_text(std::string_view name) const;
+  bool is_number(std::string_view name) const;
+  // Whether the field is a list that is not empty.
+  bool has_items(std::string_view name) const;
+  std::vector<std::string> names() const;
 
   // With no fallback, the field is required.
   int integer(std::string_view name, std::optional<int> fallback, int least = 1) const;

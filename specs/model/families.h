@@ -20,6 +20,10 @@ void derive_gpt_oss(const Config& config, SpecList& specs);
 void derive_phi3(const Config& config, SpecList& specs);
 void derive_gpt2(const Config& config, SpecList& specs);
 
+// block_drafters.cpp
+bool is_block_drafter(const Config& config);
+void derive_block_drafter(const Config& config, SpecList& specs);
+
 // latent_families.cpp
 void derive_deepseek_v3(const Config& config, SpecList& specs);
 void derive_deepseek_v32(const Config& config, SpecList& specs);

@@ -249,6 +249,91 @@ TEST(ModelConfig, ChoosesTypesAndPages) {
   EXPECT_EQ(derived(llama, {.kv_dtype = "bfloat16"}), derived(llama));
 }
 
+TEST(ModelConfig, ABlockDrafterIsNotCausal) {
+  for (const char* sign :
+       {R"("dflash_config": {"mask_token_id": 7})", R"("dflash_config": {})", R"("dspark_config": {"rank": 8})",
+        R"("architectures": ["DFlashDraftModel"])", R"("architectures": ["Qwen3DSparkModel"], "is_causal": false)"}) {
+    const Canonical specs = derived(config("qwen3-4b", sign));
+    expect_fields(specs, "qwen3-attention", R"("causal": false, "num_heads": 32, "num_kv_heads": 8, "head_dim": 128)");
+    EXPECT_EQ(specs.at("qwen3-append-rope"), derived(config("qwen3-4b")).at("qwen3-append-rope"));
+    expect_fields(derived(config("llama3-8b", sign)), "llama-attention", R"("causal": false, "head_dim": 128)");
+  }
+  expect_fields(derived(config("llama3-8b", R"("architectures": ["LlamaForCausalLMEagle3"], "dflash_config": null)")),
+                "llama-attention", R"("causal": true)");
+}
+
+TEST(ModelConfig, ReadsABlockDraftersWindowsAndOverrides) {
+  const auto drafter = [](const char* own, const char* kinds, const char* more = "") {
+    return derived(config("qwen3-4b", formatted(R"("dflash_config": {{{}}}, "num_hidden_layers": 2, "layer_types": {},
+                                                   "sliding_window": 2048 {})",
+                                                own, kinds, more)));
+  };
+  constexpr const char* kMixed = R"(["sliding_attention", "full_attention"])";
+  expect_fields(drafter("", kMixed), "qwen3-attention", R"("causal": false)");
+  expect_fields(drafter("", kMixed), "qwen3-attention-window", R"("causal": true, "sliding_window": 2048)");
+  expect_fields(drafter(R"("causal": false)", kMixed), "qwen3-attention-window", R"("causal": false)");
+  expect_fields(drafter(R"("causal": true)", kMixed), "qwen3-attention", R"("causal": true)");
+  expect_fields(drafter(R"("causal": true)", kMixed, R"(, "is_causal": false)"), "qwen3-attention-window",
+                R"("causal": false)");
+  const Canonical windowed = drafter(R"("use_swa": true, "swa_window_size": 64, "attention_sink_bias": true)", "null");
+  expect_fields(windowed, "qwen3-attention-window", R"("causal": false, "sliding_window": 64, "sinks": true)");
+  EXPECT_FALSE(windowed.contains("qwen3-attention"));
+}
+
+TEST(ModelConfig, ADeclaredFp8CacheAddsItsSpecs) {
+  Canonical both = derived(config("llama3-8b"));
+  const Canonical plain = both;
+  const Canonical fp8 = derived(config("llama3-8b"), {.kv_dtype = "fp8"});
+  for (const std::string stem : {"llama-attention", "llama-append", "llama-append-rope"}) {
+    both[stem + "-fp8"] = fp8.at(stem);
+  }
+  const auto quantised = [](const char* settings) {
+    return config("llama3-8b", formatted(R"("quantization_config": {})", settings));
+  };
+  for (const char* settings : {
+           R"({"kv_cache_scheme": {"dynamic": false, "num_bits": 8, "type": "float"}})",
+           R"({"kv_cache_scheme": "FP8"})",
+           R"({"quant_method": "fp8", "kv_cache_scheme": "static"})",
+           R"({"kv_cache_scheme": null, "kv_cache_quant_algo": "FP8"})",
+           R"({"quantization": {"kv_cache_quant_algo": "FP8"}})",
+           R"({"kv_cache_dtype": "fp8_e4m3"})",
+           R"({"static_kv_dtype": "fp8"})",
+           R"({"kv_cache_quant_config": {"*k_proj": {"output_tensors": {"dtype": "fp8_e4m3"}}}})",
+           R"({"export": {"kv_cache_group": ["*k_proj"]},
+               "layer_quant_config": {"*k_proj": {"output_tensors": {"dtype": "fp8_e4m3"}}}})",
+       }) {
+    EXPECT_EQ(derived(quantised(settings)), both) << settings;
+  }
+  for (const char* settings : {
+           R"({"quant_method": "fp8", "activation_scheme": "static", "kv_cache_scheme": null})",
+           R"({"kv_cache_scheme": {"num_bits": 8, "type": "int"}})",
+           R"({"kv_cache_scheme": {"num_bits": 4, "type": "float"}})",
+           R"({"kv_cache_scheme": {"num_bits": [4, 3], "type": "float"}, "kv_cache_dtype": 8})",
+           R"({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"})",
+           R"({"export": {"kv_cache_group": []},
+               "layer_quant_config": {"*q_proj": {"output_tensors": {"dtype": "fp8_e4m3"}}}})",
+           R"("left out")",
+       }) {
+    EXPECT_EQ(derived(quantised(settings)), plain) << settings;
+  }
+  EXPECT_EQ(derived(config("llama3-8b", R"("compression_config": {"kv_cache_scheme": "FP8"})")), both);
+  EXPECT_EQ(derived(config("llama3-8b"), {.quantization = R"({"quantization": {"kv_cache_quant_algo": "FP8"}})"}),
+            both);
+  const std::string declared = quantised(R"({"kv_cache_scheme": "FP8"})");
+  EXPECT_EQ(derived(declared, {.kv_dtype = "auto"}), both);
+  EXPECT_EQ(derived(declared, {.kv_dtype = "bf16"}), plain);
+  EXPECT_EQ(derived(declared, {.kv_dtype = "fp8"}), fp8);
+}
+
+TEST(ModelConfig, ADeclaredFp8CacheReachesWrappersAndMla) {
+  const std::string declared = R"("quantization_config": {"kv_cache_scheme": "FP8"})";
+  for (const std::string& changes : {declared, formatted(R"("text_config": {{{}}})", declared)}) {
+    expect_fields(derived(config("gemma3-4b", changes)), "gemma3-attention-window-fp8", R"("kv_dtype": "fp8_e4m3")");
+  }
+  EXPECT_EQ(stems(config("glm-5", declared)), stems(config("glm-5")) + " glm-5-mla-fp8 glm-5-mla-append-fp8");
+  expect_fields(derived(config("glm-5", declared)), "glm-5-mla-fp8", R"("kv_dtype": "fp8_block")");
+}
+
 TEST(ModelConfig, TakesAConfigAsPeopleSaveIt) {
   const std::string saved =
       "{ // mine\r\n\"model_type\": \"llama\", \"torch_dtype\": \"torch.BFloat16\", \"hidden_size\": 4096.0,\r\n"
@@ -291,6 +376,10 @@ TEST(ModelConfig, NamesTheFieldThatItRefuses) {
       {"deepseek-v3", R"("index_topk": 2048)", "an indexer in this model type"},
       {"deepseek-v3", R"("rope_scaling": {"factor": null})", R"("rope_scaling.factor" is null)"},
       {"deepseek-v3", R"("rope_scaling": {"mscale_all_dim": 1e300})", R"("rope_scaling.mscale_all_dim" is 1e+300)"},
+      {"deepseek-v3", R"("architectures": ["DSparkDraftModel"])", "a block drafter of this type"},
+      {"gemma3-4b", R"("dflash_config": {"mask_token_id": 7})", "a block drafter in a wrapper"},
+      {"qwen3-4b", R"("dflash_config": {"attention_mode": "mla"})", R"("dflash_config.attention_mode" is "mla")"},
+      {"qwen3-4b", R"("dflash_config": {"use_swa": true}, "sliding_window": null)", R"("sliding_window" is null)"},
       {"glm-5", R"("index_head_dim": 64)", R"("index_head_dim" is 64, but must be 128)"},
       {"qwen3-next", R"("hidden_act": "gelu")", R"("hidden_act" is "gelu")"},
       {"kimi-linear", R"("num_hidden_layers": 28)", "layer 28 must be in exactly one of"},
