@@ -16,6 +16,8 @@ _SIZES = {
     "pad_token_id": 0,
 }
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 32}
+# These configs call the encoder's count of layers num_hidden_layers.
+_CUT_DECODER = {"num_hidden_layers": 4, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
 _OWN_FIELDS = {
     "llama": _GROUPED,
     "gemma2": _GROUPED | {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
@@ -23,6 +25,18 @@ _OWN_FIELDS = {
     "llama4_text": _GROUPED
     | {"attention_chunk_size": WINDOW, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32, "moe_layers": []},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "bart": _CUT_DECODER | {"forced_eos_token_id": None},
+    "whisper": _CUT_DECODER | {"begin_suppress_tokens": None, "decoder_start_token_id": 1},
+    "gemma4_text": _GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": WINDOW,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    },
 }
 
 

@@ -32,7 +32,7 @@ RAGGED = padding("x" * 27 + "." * 13, "...xxxxxxxxx..x.xxxxxxxxxxxxxxxx....xxxx"
 
 def logits_in_chunks(model, tokens, cache, ends, mask=None):
     pieces = []
-    for start, end in itertools.pairwise([cache.get_seq_length(), *ends]):
+    for start, end in itertools.pairwise([int(cache.get_seq_length()), *ends]):
         shown = None if mask is None else mask[:, :end]
         pieces.append(model(tokens[:, start:end], attention_mask=shown, past_key_values=cache).logits)
     return torch.cat(pieces, 1)
@@ -118,7 +118,8 @@ def test_chunked_attention_matches_eager(mask):
     model, tokens = tiny_model("llama4_text"), random_tokens(*LEFT.shape)
     real = ... if mask is None else mask.bool()
     expected = eager_logits(model, tokens, attention_mask=mask)
-    for cache in (DynamicCache(config=model.config), PagedCache(model, rewind_margin=0)):
+    static = transformers.StaticCache(model.config, max_cache_len=64)
+    for cache in (DynamicCache(config=model.config), static, PagedCache(model, rewind_margin=0)):
         logits = logits_in_chunks(model, tokens, cache, [5, 31, 32, 33, 40], mask)
         assert relative_error(logits[real], expected[real]) < TOLERANCE
 
@@ -146,11 +147,117 @@ def test_generate_gives_eagers_tokens(gemma, options):
     assert generated(gemma, tokens, past_key_values=PagedCache(gemma), **options) == expected
 
 
-@pytest.mark.parametrize("fixture", ["llama", "gemma"])
-def test_generate_with_a_static_cache(request, fixture):
-    model, tokens = request.getfixturevalue(fixture), random_tokens(1, 5)
-    expected = generated(using("eager", model), tokens)
-    assert generated(using("kernelgen", model), tokens, cache_implementation="static") == expected
+@pytest.mark.parametrize("mask", [None, LEFT[:2, 18:23]], ids=["no padding", "left"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generate_with_a_static_cache(kind, mask):
+    model, tokens = tiny_model(kind), random_tokens(2, 5)
+    expected = generated(model, tokens, attention_mask=mask)
+    assert generated(using("kernelgen", model), tokens, attention_mask=mask, cache_implementation="static") == expected
+
+
+def test_a_static_caches_unfilled_keys_are_not_read(llama):
+    tokens, cache = random_tokens(*RAGGED.shape), transformers.StaticCache(llama.config, max_cache_len=64)
+    first = logits_in_chunks(llama, tokens, cache, [30], RAGGED)
+    for layer in cache.layers:
+        layer.keys[:, :, 30:] = layer.values[:, :, 30:] = torch.nan
+    rest = [llama(tokens[:, [end - 1]], attention_mask=RAGGED[:, :end], past_key_values=cache) for end in (31, 32)]
+    logits, real = torch.cat([first, *(each.logits for each in rest)], 1), RAGGED[:, :32].bool()
+    expected = eager_logits(llama, tokens[:, :32], attention_mask=RAGGED[:, :32])
+    assert relative_error(logits[real], expected[real]) < TOLERANCE
+
+
+def graph_keys(model, tokens, **options):
+    """The tokens, and each compiled graph with its integer inputs: reduce-overhead records a CUDA graph for each."""
+    keys = set()
+
+    def backend(graph, _inputs, **_mode):
+        def run(*inputs):
+            keys.add((graph, *(each for each in inputs if isinstance(each, int))))
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    compiling = transformers.CompileConfig(backend=backend, fullgraph=True)
+    compiling._compile_all_devices = True
+    return generated(model, tokens, cache_implementation="static", compile_config=compiling, **options), keys
+
+
+@pytest.mark.parametrize("mask", [None, LEFT[:2, 18:23]], ids=["no padding", "left"])
+def test_a_static_cache_needs_one_graph_for_all_tokens(mask):
+    model, tokens = tiny_model("llama"), random_tokens(2, 5)
+    expected = generated(model, tokens, attention_mask=mask)
+    actual, keys = graph_keys(using("kernelgen", model), tokens, attention_mask=mask)
+    assert (actual, len(keys)) == (expected, 1)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_layers_that_share_keys(cache):
+    model, tokens, mask = tiny_model("gemma4_text"), random_tokens(2, 30), LEFT[:2, :30]
+    expected = generated(model, tokens, attention_mask=mask)
+    assert generated(using("kernelgen", model), tokens, attention_mask=mask, cache_implementation=cache) == expected
+
+
+@pytest.mark.parametrize("kept", [0, 3, 50])
+def test_layers_that_share_keys_may_skip_queries(kept):
+    model, inputs = tiny_model("gemma4_text"), {"attention_mask": RAGGED[1:2], "logits_to_keep": kept}
+    tokens, real = random_tokens(1, TOKENS), RAGGED[1:2, -kept:].bool()
+    expected = eager_logits(model, tokens, **inputs)
+    logits = model(tokens, return_shared_kv_states=True, **inputs).logits
+    assert relative_error(logits[real], expected[real]) < TOLERANCE
+
+
+@pytest.mark.parametrize("index", [(0,), (..., slice(2)), (slice(None), slice(None), slice(2)), (slice(1),) * 3])
+def test_other_slices_of_a_mask_are_refused(llama, index):
+    mask = masking_utils.create_causal_mask(llama.config, torch.zeros(2, 4, 64), None, None)
+    with pytest.raises(UnsupportedError, match="computes with its attention mask"):
+        mask[index]
+
+
+def pruned(*kept):
+    model = tiny_model("llama", num_hidden_layers=4)
+    model.model.layers = torch.nn.ModuleList(model.model.layers[index] for index in kept)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [
+        lambda: tiny_model("bart"),
+        lambda: tiny_model("bart", num_hidden_layers=1),
+        lambda: tiny_model("whisper"),
+        lambda: pruned(0, 1),
+        lambda: pruned(1, 3),
+        lambda: pruned(3, 0, 2),
+    ],
+    ids=["bart", "deeper decoder", "whisper", "last layers cut", "first layer cut", "reordered"],
+)
+def test_the_paged_cache_follows_the_layers_that_run(make_model):
+    model, tokens = make_model(), random_tokens(2, 20)
+    expected = eager_logits(model, tokens, use_cache=False)
+    cache = PagedCache(model.config)
+    assert relative_error(logits_in_chunks(model, tokens, cache, [18, 19, 20]), expected) < TOLERANCE
+    assert cache.get_seq_length() == 20
+
+
+def test_a_layer_that_missed_tokens_is_refused_until_they_are_cropped(llama):
+    tokens, cache, layers = random_tokens(1, 20), PagedCache(llama), llama.model.layers
+    logits_in_chunks(llama, tokens, cache, [10])
+    llama.model.layers = layers[:1]
+    logits_in_chunks(llama, tokens, cache, [15])
+    llama.model.layers = layers
+    with pytest.raises(UnsupportedError, match="layer 1 has keys for only 10 of the PagedCache's 15 columns"):
+        logits_in_chunks(llama, tokens, cache, [20])
+    cache.crop(10)
+    assert relative_error(logits_in_chunks(llama, tokens, cache, [20]), eager_logits(llama, tokens)[:, 10:]) < TOLERANCE
+
+
+def test_a_pruned_model_whose_end_cannot_be_seen_is_refused():
+    model = using("kernelgen", pruned(0, 1))
+    cache = PagedCache(model)
+    model.model.forward(random_tokens(1, 4), past_key_values=cache)
+    with pytest.raises(UnsupportedError, match="layer 0 ran again after 2 of the config's 4 layers"):
+        model.model.forward(random_tokens(1, 1), past_key_values=cache)
 
 
 def test_assisted_decoding_rewinds(gemma):
@@ -218,13 +325,16 @@ def test_a_refused_crop_changes_no_row(gemma):
     assert relative_error(logits_in_chunks(gemma, tokens, cache, [40], mask), expected[:, 39:]) < TOLERANCE
 
 
-def test_a_failed_forward_pass_leaves_the_cache_as_it_was(llama):
+@pytest.mark.parametrize("cached", [0, 10])
+def test_a_failed_forward_pass_leaves_the_cache_as_it_was(llama, cached):
     tokens, cache = random_tokens(1, TOKENS), PagedCache(llama)
-    logits_in_chunks(llama, tokens, cache, [10])
+    if cached:
+        logits_in_chunks(llama, tokens, cache, [cached])
     with llama.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         llama(tokens.flip(1), past_key_values=cache)
-    assert cache.get_seq_length() == 10
-    assert relative_error(logits_in_chunks(llama, tokens, cache, [40]), eager_logits(llama, tokens)[:, 10:]) < TOLERANCE
+    assert cache.get_seq_length() == cached
+    expected = eager_logits(llama, tokens)[:, cached:]
+    assert relative_error(logits_in_chunks(llama, tokens, cache, [40]), expected) < TOLERANCE
 
 
 def test_packed_sequences_do_not_see_each_other(llama):
@@ -297,7 +407,8 @@ def test_fp8_with_given_scales():
     model, tokens, v_scale = tiny_model("llama", num_hidden_layers=1), random_tokens(1, 20), torch.tensor([[0.3, 2e-3]])
     expected = eager_logits(model, tokens, past_key_values=rounded_to_fp8(0.7, v_scale))
     cache = PagedCache(model, kv_dtype="fp8", k_scale=0.7, v_scale=v_scale)
-    assert relative_error(logits_in_chunks(model, tokens, cache, [19, 20]), expected) < TOLERANCE
+    with pytest.warns(RuntimeWarning, match="clipped layer 0, which passes 448 times its v_scale"):
+        assert relative_error(logits_in_chunks(model, tokens, cache, [19, 20]), expected) < TOLERANCE
     assert cache.used_bytes == 2 * PAGE_BYTES // 4
 
 
@@ -308,8 +419,21 @@ def test_fp8_finds_scales_for_small_and_large_values(llama, factor):
     expected = eager_logits(llama, tokens)
     scale_values(llama, factor)
     found = logits_in_chunks(llama, tokens, PagedCache(llama, kv_dtype="fp8"), [1, 20])
-    unscaled = logits_in_chunks(llama, tokens, PagedCache(llama, kv_dtype="fp8", v_scale=1), [1, 20])
+    with pytest.warns(RuntimeWarning, match="its v_scale; give a " + ("larger" if factor > 1 else "smaller")):
+        unscaled = logits_in_chunks(llama, tokens, PagedCache(llama, kv_dtype="fp8", v_scale=1), [1, 20])
     assert TOLERANCE < relative_error(found, expected) < 0.2 < relative_error(unscaled, expected)
+
+
+@pytest.mark.filterwarnings("error:the fp8 cache")
+def test_scales_calibrated_on_each_heads_peak_give_no_warning():
+    model, tokens = tiny_model("llama", num_hidden_layers=1), random_tokens(1, 20)
+    seen = DynamicCache()
+    eager_logits(model, tokens, past_key_values=seen)
+    k_scale, v_scale = (each.abs().amax((2, 3)) / 448 for each in (seen.layers[0].keys, seen.layers[0].values))
+    model(tokens, past_key_values=PagedCache(model, kv_dtype="fp8", k_scale=k_scale, v_scale=v_scale))
+    k_scale[0, k_scale.argmin()] *= 0.9
+    with pytest.warns(RuntimeWarning, match="clipped layer 0, which passes 448 times its k_scale"):
+        model(tokens, past_key_values=PagedCache(model, kv_dtype="fp8", k_scale=k_scale, v_scale=v_scale))
 
 
 def test_fp8_warns_when_later_tokens_are_clipped(llama):
@@ -426,6 +550,7 @@ def test_the_paged_cache_refuses_padding_that_differs_between_layers(gemma):
         (tiny_config("llama"), {"k_scale": 2.0}, 'need kv_dtype="fp8"'),
         (tiny_config("llama"), {"kv_dtype": "fp8", "v_scale": 0}, "v_scale must be positive"),
         (tiny_config("llama"), {"kv_dtype": "fp8", "k_scale": [1, 2, 3]}, r"k_scale has the shape \[3\]"),
+        (tiny_config("llama"), {"kv_dtype": "fp8", "k_scale": [[1, 2, 3]] * 2}, "k_scale"),
         (tiny_config("llama", num_hidden_layers=3), {}, "made for 3 layers, but the model has 2"),
         (tiny_config("llama", sliding_window=2), {}, "further back than its config's sliding_window of 2"),
         (tiny_config("llama"), {"max_length": 3}, "max_length of 3"),

@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = frozenset(
         "output_router_logits",
         "position_ids",
         "return_dict",
+        "return_shared_kv_states",
         "shift_labels",
         "token_type_ids",
         "use_cache",

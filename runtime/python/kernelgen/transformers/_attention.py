@@ -11,8 +11,8 @@ from kernelgen.transformers._operands import Scores, attention_dtype, even_offse
 
 # Rows keep their padding, so that order and windows are counted in columns, as eager attention counts them.
 _CONDITIONS = {
-    "real": "real[seq * kv_len + kv_pos] != 0",
-    "group": "group[seq * kv_len + q_pos] == group[seq * kv_len + kv_pos]",
+    "real": "real[start[seq] + kv_pos] != 0",
+    "group": "group[start[seq] + q_pos] == group[start[seq] + kv_pos]",
 }
 
 
@@ -48,25 +48,38 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: M
     """Attention over keys and values that transformers holds."""
     refuse_gradients(key=key, value=value)
     batch, heads, queries, _ = query.shape
-    keys = key.shape[2] - mask.unused
+    keys = key.shape[2]
     dtype = attention_dtype(value)
-    inputs = _mask_inputs(mask, query.device)
+    query_offsets, key_offsets = _offsets(batch, queries, keys, mask.filled, query.device)
+    inputs = _mask_inputs(mask, key_offsets)
     spec = {"op": "attention", "num_heads": heads, **head_fields(key, value, dtype), **scores.fields()}
     return operator(spec | _mask_fields(mask, inputs))(
-        **token_rows(dtype, q=query, k=key[:, :, :keys], v=value[:, :, :keys]),
+        **token_rows(dtype, q=query, k=key, v=value),
         **inputs,
         **scores.tensors(),
-        cu_seqlens_q=even_offsets(batch, queries, query.device),
-        cu_seqlens_k=even_offsets(batch, keys, query.device),
+        cu_seqlens_q=query_offsets,
+        cu_seqlens_k=key_offsets,
         lse=None,
         max_q_len=queries,
         max_kv_len=keys,
     )["out"]
 
 
-def _mask_inputs(mask: Mask, device: torch.device) -> dict[str, torch.Tensor]:
+def _offsets(
+    batch: int, queries: int, keys: int, filled: torch.Tensor | None, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if filled is None:
+        return even_offsets(batch, queries, device), even_offsets(batch, keys, device)
+    # The unfilled keys between two rows of a static cache are a sequence with no queries, so nothing reads them.
+    entry = torch.arange(2 * batch, dtype=torch.int32, device=device)
+    row, is_end = entry // 2, entry % 2
+    return (row + is_end) * queries, row * keys + is_end * filled.to(device, torch.int32)
+
+
+def _mask_inputs(mask: Mask, key_offsets: torch.Tensor) -> dict[str, torch.Tensor]:
     given = {"real": mask.real, "group": mask.groups}
-    return {name: values.to(device, torch.int32).flatten() for name, values in given.items() if values is not None}
+    inputs = {name: each.to(key_offsets).flatten() for name, each in given.items() if each is not None}
+    return {**inputs, "start": key_offsets} if inputs else {}
 
 
 def _mask_fields(mask: Mask, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -74,5 +87,5 @@ def _mask_fields(mask: Mask, inputs: dict[str, torch.Tensor]) -> dict[str, Any]:
         "causal": mask.rule.causal,
         "sliding_window": mask.rule.window,
         "inputs": dict.fromkeys(inputs, "int32") or None,
-        "mask": " && ".join(_CONDITIONS[name] for name in inputs) or None,
+        "mask": " && ".join(condition for name, condition in _CONDITIONS.items() if name in inputs) or None,
     }

@@ -8,7 +8,7 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from kernelgen import BadInputError, UnsupportedError
 from kernelgen.transformers._arguments import refuse_gradients
-from kernelgen.transformers._layout import FP8, check_counts, decoder_config, kv_dtype_name, layer_windows
+from kernelgen.transformers._layout import FP8, check_counts, decoder_config, kv_dtype_name, layer_count, layer_windows
 from kernelgen.transformers._mask import Mask
 from kernelgen.transformers._operands import DTYPES, Scores, attention_dtype, head_fields, token_rows
 from kernelgen.transformers._pages import Batch, Limits, Pages
@@ -130,7 +130,6 @@ class PagedCache(Cache):  # type: ignore[misc]
         """Empties the cache, and gives its memory back."""
         self._batch: Batch | None = None
         self._step: Step | None = None
-        self._next_layer = 0
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` columns. A positive number is the length to keep."""
@@ -153,7 +152,17 @@ class PagedCache(Cache):  # type: ignore[misc]
             rows = list(range(self.batch_size)) if rows is None else rows
             self._batch = self._batch.forked(rows, self.get_seq_length() if columns is None else columns)
 
-    # A forward pass is one step: the first layer begins it, and the last commits it.
+    # A forward pass is one step, which its first layer begins. It is committed when all layers have run, or when the
+    # model returns: a pruned one has fewer layers than its config counts.
+
+    @torch.compiler.disable
+    def _model_called(self) -> None:
+        self._step = None  # that of a pass that raised
+
+    @torch.compiler.disable
+    def _model_returned(self) -> None:
+        if self._step is not None:
+            self._commit(self._step)
 
     @torch.compiler.disable
     def _attend(
@@ -164,16 +173,16 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._check_layer(module, layer, mask)
         fields = self._fields(key.states, value.states)
         rows = token_rows(fields["dtype"], q=query, k=key.states, v=value.states)
-        step = self._begin(fields, key.states, mask) if layer == 0 else self._step
-        assert step is not None and self._batch is not None
+        step = self._step or self._begin(fields, key.states, mask)
+        assert self._batch is not None
+        step.enter(layer)
         self._batch.pages.check_holds(layer, fields, key.states.device)
         step.check_padding(layer, mask)
         new = step.without_padding(k=rows["k"], v=rows["v"])
         scales = {each.name: each.for_layer(layer, new[name]) for name, each in self._scales.items()}
         step.append(layer, new | scales)
         out = step.attend(layer, mask, scores, {"q": rows["q"], **scales})
-        self._next_layer = layer + 1
-        if self._next_layer == len(self):
+        if len(step.layers) == len(self):
             self._commit(step)
         return out
 
@@ -182,11 +191,19 @@ class PagedCache(Cache):  # type: ignore[misc]
         return {**head_fields(key, value, dtype), "kv_dtype": self._kv_dtype or dtype, "page_size": self._page_size}
 
     def _check_layer(self, module: torch.nn.Module, layer: int, mask: Mask) -> None:
-        layers = getattr(getattr(module, "config", None), "num_hidden_layers", len(self))
+        config = getattr(module, "config", None)
+        layers = layer_count(config) if hasattr(config, "num_hidden_layers") else len(self)
         if layers != len(self):
             raise BadInputError(f"this PagedCache was made for {len(self)} layers, but the model has {layers}")
-        if layer != 0 and (self._step is None or layer != self._next_layer):
-            raise UnsupportedError(f"PagedCache needs each layer once and in order, but layer {layer} came out of turn")
+        if not 0 <= layer < len(self):
+            raise BadInputError(f"this PagedCache was made for {len(self)} layers, but one has the layer_idx {layer}")
+        if self._step is not None and layer in self._step.layers:
+            ran, self._step = len(self._step.layers), None
+            raise UnsupportedError(
+                f"layer {layer} ran again after {ran} of the config's {len(self)} layers, and the PagedCache forgot "
+                "that pass; each layer may run once, and a model that leaves some out must be called whole, after "
+                'set_attn_implementation("kernelgen")'
+            )
         if not mask.rule.causal or mask.rule.documents is not None:
             raise UnsupportedError("PagedCache supports only causal attention over one sequence in each row")
         kept = self._windows[layer]
@@ -194,7 +211,6 @@ class PagedCache(Cache):  # type: ignore[misc]
             raise UnsupportedError(f"layer {layer} looks further back than its config's sliding_window of {kept}")
 
     def _begin(self, fields: dict[str, Any], key: torch.Tensor, mask: Mask) -> Step:
-        self._step = None
         rows = mask.shape[0]
         if self._batch is None or self.get_seq_length() == 0:
             self._batch = None  # its memory goes first
@@ -210,4 +226,4 @@ class PagedCache(Cache):  # type: ignore[misc]
         self._step = None
         step.commit()
         for scales in self._scales.values():
-            scales.warn_of_saturation()
+            scales.warn_of_lost_range()

@@ -1,6 +1,7 @@
 """What a PagedCache holds, from a model's config and the user's options."""
 
 import contextlib
+import copy
 from typing import Any
 
 import torch
@@ -23,11 +24,19 @@ def decoder_config(model_or_config: Any) -> PreTrainedConfig:
     return config.get_text_config(decoder=True)
 
 
+def layer_count(config: PreTrainedConfig) -> int:
+    """A decoder that was cut from an encoder-decoder, as BART's is, has the encoder's count as num_hidden_layers."""
+    return int(getattr(config, "decoder_layers", None) or config.num_hidden_layers)
+
+
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:
     """How far back each layer keeps its keys: as far as transformers' own cache would."""
     if getattr(config, "num_kv_shared_layers", 0):
         raise UnsupportedError("PagedCache does not support layers that share keys (num_kv_shared_layers)")
-    layers = DynamicCache(config=config).layers
+    if (count := layer_count(config)) != config.num_hidden_layers:
+        config = copy.deepcopy(config)
+        config.num_hidden_layers = count
+    layers = DynamicCache(config=config).layers[:count]
     for index, layer in enumerate(layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             kinds = getattr(config, "layer_types", None)

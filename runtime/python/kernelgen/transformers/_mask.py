@@ -20,13 +20,25 @@ class Mask(StandIn):
         shape: tuple[int, ...],
         real: torch.Tensor | None = None,
         groups: torch.Tensor | None = None,
-        unused: int = 0,
+        filled: torch.Tensor | None = None,
     ) -> None:
         self.rule = rule
         self.shape = shape  # [batch, 1, queries, keys]
-        self.real = real  # [batch, keys - unused], false for padding; None if there is none
+        self.real = real  # [batch, keys], false for padding; None if there is none
         self.groups = groups  # likewise, each key's document or chunk; a query sees only its own
-        self.unused = unused  # the keys after the last query, which a static cache has not filled yet
+        # A static cache's keys up to the last query. An int would make PyTorch record a CUDA graph for each value.
+        self.filled = filled
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Takes `[:, :, -n:, :]`: layers that share keys, as Gemma 4's do, skip the queries whose logits are unused."""
+        batch, heads, queries, keys = self.shape
+        match index:
+            case (slice(), slice(), slice() as kept, *rest) if all(_is_whole(part) for part in (*index[:2], *rest)):
+                start, stop, step = kept.start or 0, kept.stop, kept.step
+                count = min(-start, queries) if start < 0 else queries - start
+                if count > 0 and stop is None and step is None:
+                    return Mask(self.rule, (batch, heads, count, keys), self.real, self.groups, self.filled)
+        raise UnsupportedError(self.refusal)
 
     def check_fits(self, batch: int, queries: int, keys: int) -> None:
         # transformers makes no matrix for a mask that hides nothing, so models do not keep its sizes right.
@@ -39,6 +51,10 @@ class Mask(StandIn):
             )
 
 
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is None and part.stop is None and part.step is None
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -47,32 +63,49 @@ def make_mask(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: torch.Tensor | Mask | None = None,
+    allow_is_causal_skip: bool = True,
+    device: torch.device | str = "cpu",
     **hints: Any,
 ) -> Mask:
     """transformers' mask interface. It runs once a forward pass for each kind of layer."""
     if isinstance(attention_mask, Mask):  # generate made it ahead, for a static cache
         return attention_mask
     rule = rule_of(mask_function)
-    unused = 0
-    if rule.places_queries:
-        unused = kv_offset + kv_length - (q_offset if isinstance(q_offset, int) else q_offset.item()) - q_length
-    if unused < 0 or (unused > 0 and not rule.causal):
+    filled, end = None, q_offset + q_length - kv_offset
+    if rule.causal and isinstance(end, torch.Tensor):
+        filled = end
+    elif rule.places_queries and (end > kv_length or (end < kv_length and not rule.causal)):
         raise UnsupportedError(f"the {q_length} queries are not the last of the {kv_length} keys that the mask covers")
-    real = _real_keys(attention_mask, batch_size, kv_offset, kv_length - unused)
-    groups = rule.chunks(kv_offset, kv_length - unused) if rule.chunk else rule.documents
-    return Mask(rule, (batch_size, 1, q_length, kv_length), real, groups, unused)
+    elif rule.causal and (not allow_is_causal_skip or end < kv_length):
+        # transformers forbids the skip in a static cache's decode, so that every step's mask has the same form.
+        filled = torch.full((), end, dtype=torch.int64, device=device)
+    real = _real_keys(attention_mask, batch_size, kv_offset, kv_length, filled)
+    groups = rule.chunks(kv_offset, kv_length) if rule.chunk else rule.documents
+    return Mask(rule, (batch_size, 1, q_length, kv_length), real, groups, filled)
 
 
-def _real_keys(padding_mask: torch.Tensor | None, batch: int, offset: int, keys: int) -> torch.Tensor | None:
+def _real_keys(
+    padding_mask: torch.Tensor | None, batch: int, offset: int, keys: int, filled: torch.Tensor | None
+) -> torch.Tensor | None:
     if padding_mask is None:
         return None
     if padding_mask.ndim != 2:
         raise UnsupportedError(f"kernelgen's attention does not support a {padding_mask.ndim}-D attention mask")
     if padding_mask.shape[0] != batch:
         raise BadInputError(f"attention_mask has {padding_mask.shape[0]} rows, but the batch has {batch}")
-    real = masking_utils.prepare_padding_mask(padding_mask, keys, offset)[:, offset : offset + keys].bool()
-    # This waits for the device, so that a batch without padding gets the faster kernels.
-    return None if not torch.compiler.is_compiling() and real.all() else real
+    columns = masking_utils.prepare_padding_mask(padding_mask, keys, offset)[:, : offset + keys].bool()
+    if not torch.compiler.is_compiling() and not _has_padding(columns, offset, filled):
+        return None
+    # A view's strides would change with each step, and a compiled model depends on them.
+    return columns[:, offset:].clone(memory_format=torch.contiguous_format)
+
+
+def _has_padding(columns: torch.Tensor, offset: int, filled: torch.Tensor | None) -> bool:
+    """This waits for the device, so that a batch without padding gets the faster kernels."""
+    if filled is None:
+        return not columns[:, offset:].all()
+    # Padding that has left a window still counts here, or the model would be compiled again.
+    return not (columns | (torch.arange(columns.shape[1], device=columns.device) >= offset + filled)).all()
 
 
 def mask_for_layer(

@@ -86,6 +86,7 @@ class Batch:
         self.pages = pages
         self.real = real  # [rows, columns] on the host, false for padding
         self.sequences: list[int] = []
+        self.stored: dict[int, int] = {}  # by layer, the columns that it has keys for
         if len(real) > pages.max_rows:
             raise kernelgen.BadInputError(
                 f"the batch has {len(real)} rows, but the PagedCache's max_sequences is {pages.max_rows}"
@@ -106,6 +107,7 @@ class Batch:
         """The first columns of these rows, in the same pages. This batch stays as it is, even on an error."""
         self.pages.settle()
         batch = Batch(self.pages, self.real[list(rows), :columns])
+        batch.stored = {layer: min(stored, columns) for layer, stored in self.stored.items()}
         for row, length in zip(rows, batch.real.sum(1).tolist(), strict=True):
             batch.sequences.append(self.pages.cache.fork(self.sequences[row]))
             self.pages.cache.rewind(batch.sequences[-1], length)

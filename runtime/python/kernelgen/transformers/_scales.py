@@ -11,6 +11,9 @@ from kernelgen import BadInputError
 GivenScales: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]] | torch.Tensor
 
 _LARGEST_CODE = 448
+# Up to half a step above it, a value is only rounded. A calibrated scale puts the peak just there.
+_CLIPPED_ABOVE = 464
+_LEAST_NORMAL_CODE = 2**-6
 # A prompt's first tokens say little about later ones. fp8 has the range to spare: it loses no bits for 2^14 below 448.
 _HEADROOM = 64
 
@@ -22,7 +25,7 @@ class Scales:
         self.name = name
         self._given = None if given is None else _checked(name, given, layers)
         self._found: dict[int, torch.Tensor] = {}
-        self._peak_codes: dict[int, torch.Tensor] = {}
+        self._peaks: dict[int, torch.Tensor] = {}  # by layer, each head's in this forward pass
 
     def copy(self) -> "Scales":
         other = Scales(self.name, None, 0)
@@ -31,31 +34,43 @@ class Scales:
 
     def forget(self) -> None:
         self._found.clear()
+        self._peaks.clear()
 
     def for_layer(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
         """The scale to store these [tokens, heads, size] with. Nothing here waits for the device."""
+        if len(rows) > 0:
+            self._peaks[layer] = torch.linalg.vector_norm(rows, torch.inf, dim=(0, 2))
         if self._given is not None:
             self._given = self._given.to(rows.device)
             return self._given[layer]
-        if len(rows) == 0:
-            return self._found.get(layer, torch.ones(1, dtype=torch.float32, device=rows.device))
-        peak = rows.abs().amax().float().reshape(1)
         if layer not in self._found:
-            self._found[layer] = _scale_for(peak)
-        self._peak_codes[layer] = peak / self._found[layer]
+            if len(rows) == 0:
+                return torch.ones(1, dtype=torch.float32, device=rows.device)
+            self._found[layer] = _scale_for(self._peaks[layer].amax().float().reshape(1))
         return self._found[layer]
 
-    def warn_of_saturation(self) -> None:
-        codes, self._peak_codes = self._peak_codes, {}
-        peaks = torch.cat(list(codes.values())).tolist() if codes else []
-        for layer, peak in zip(codes, peaks, strict=True):
-            if peak > _LARGEST_CODE:
-                warnings.warn(
-                    f"the fp8 cache clipped layer {layer}, which outgrew the {self.name} found from its first tokens; "
-                    f"give PagedCache a {self.name}, or a longer first prompt",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+    def warn_of_lost_range(self) -> None:
+        peaks, self._peaks = self._peaks, {}
+        if not peaks:
+            return
+        scales = self._found if self._given is None else self._given
+        codes = torch.stack(list(peaks.values())) / torch.stack([scales[layer] for layer in peaks])
+        for layer, code in zip(peaks, codes.amax(1).tolist(), strict=True):
+            if loss := self._loss(layer, code):
+                warnings.warn(f"the fp8 cache {loss}", RuntimeWarning, stacklevel=2)
+
+    def _loss(self, layer: int, peak_code: float) -> str | None:
+        """The text holds no measured value, so that Python shows it once and not for each token."""
+        clipped = peak_code > _CLIPPED_ABOVE
+        if self._given is None:
+            advice = f"give PagedCache a {self.name}, or a longer first prompt"
+            found = f"the {self.name} found from its first tokens"
+            return f"clipped layer {layer}, which outgrew {found}; {advice}" if clipped else None
+        if clipped:
+            return f"clipped layer {layer}, which passes {_LARGEST_CODE} times its {self.name}; give a larger one"
+        if 0 < peak_code < _LEAST_NORMAL_CODE:
+            return f"lost the bits of layer {layer}, which stays under a 64th of its {self.name}; give a smaller one"
+        return None
 
 
 def _scale_for(peak: torch.Tensor) -> torch.Tensor:

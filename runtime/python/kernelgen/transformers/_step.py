@@ -34,11 +34,22 @@ class Step:
         self._real_rows = None if new.all() else new.flatten().nonzero()[:, 0].to(self._pages.device)
         self._readings: dict[tuple[int | None, ...], _Reading] = {}
         self._checked_masks = {mask}
+        self.layers: set[int] = set()  # those that have run
         self._pages.begin(dict(zip(batch.sequences, new.sum(1).tolist(), strict=True)))
+
+    def enter(self, layer: int) -> None:
+        stored, columns = self._batch.stored.get(layer, 0), self._batch.real.shape[1]
+        if stored < columns:
+            raise UnsupportedError(
+                f"layer {layer} has keys for only {stored} of the PagedCache's {columns} columns, since an earlier "
+                "forward pass left it out; crop() the cache to that length"
+            )
+        self.layers.add(layer)
 
     def commit(self) -> None:
         self._pages.commit()
         self._batch.real = self._real
+        self._batch.stored.update(dict.fromkeys(self.layers, self._real.shape[1]))
 
     def check_padding(self, layer: int, mask: Mask) -> None:
         """Layers share their slots, so they must agree on which tokens have one."""
