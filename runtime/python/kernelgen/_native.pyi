@@ -11,7 +11,14 @@ def set_python_packages(folders: bytes, /) -> None: ...
 def shape_in_capsule(name: str, capsule: object, /) -> tuple[int, ...]: ...
 def wait_for_stream(ordinal: int, stream: int, /) -> None: ...
 def model_specs(
-    config: bytes, origin: bytes, tp: int, page_size: int | None, dtype: str | None, kv_dtype: str | None, /
+    config: bytes,
+    origin: bytes,
+    tp: int,
+    page_size: int | None,
+    dtype: str | None,
+    kv_dtype: str | None,
+    quantization: bytes,
+    /,
 ) -> dict[str, str]: ...
 
 class Context:

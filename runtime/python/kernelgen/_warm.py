@@ -27,16 +27,20 @@ def model_specs(
 
     `config` is a Hugging Face config: a dict, an object of transformers, or the path of config.json or of its folder.
     """
+    quantization = b""
     if is_path(config):
         path = Path(config, "config.json") if os.path.isdir(config) else Path(config)
         try:
             text, origin = path.read_bytes(), encoded_path(path)
+            if path.name == "config.json" and (beside := path.with_name("hf_quant_config.json")).is_file():
+                quantization = beside.read_bytes()
         except OSError as error:
-            raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+            raise BadInputError(f"cannot read {error.filename or path}: {error.strerror}") from None
     else:
         text, origin = document_bytes(config, "config"), b"config"
     page_size = None if page_size is None else whole("page_size", page_size)
-    specs = _native.model_specs(text, origin, whole("tp", tp), page_size, dtype_option(dtype), dtype_option(kv_dtype))
+    options = whole("tp", tp), page_size, dtype_option(dtype), dtype_option(kv_dtype)
+    specs = _native.model_specs(text, origin, *options, quantization)
     return {name: json.loads(spec) for name, spec in specs.items()}
 
 

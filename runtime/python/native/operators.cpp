@@ -107,8 +107,9 @@ std::size_t workspace_size(const Operator& op, DeviceId device, std::int64_t tok
 
 nb::dict model_specs(const nb::bytes& config, const nb::bytes& origin, int tensor_parallel,
                      std::optional<int> page_size, std::optional<std::string> dtype,
-                     std::optional<std::string> kv_dtype) {
-  const ModelOptions options{tensor_parallel, page_size, std::move(kv_dtype), std::move(dtype)};
+                     std::optional<std::string> kv_dtype, const nb::bytes& quantization) {
+  const ModelOptions options{tensor_parallel, page_size, std::move(kv_dtype), std::move(dtype),
+                             std::string(string_of(quantization))};
   nb::dict specs;
   for (const ModelSpec& spec : specs_for_model(string_of(config), string_of(origin), options)) {
     specs[spec.stem.c_str()] = spec.json;

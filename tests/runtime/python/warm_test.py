@@ -39,6 +39,15 @@ def test_a_config_is_warmed_with_the_specs_that_model_specs_gives(tmp_path):
     assert {spec["num_heads"] for spec in emitted.values() if spec["op"] == "attention"} == {16}
 
 
+def test_a_checkpoints_quantization_file_is_read(tmp_path):
+    (tmp_path / "config.json").write_bytes(CONFIG.read_bytes())
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"kv_cache_quant_algo": "FP8"}}')
+    kernelgen.warm(tmp_path, cache_dir=tmp_path / "cache", emit_specs=tmp_path / "specs", dry_run=True)
+    emitted = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "specs").iterdir()}
+    assert emitted["llama-attention-fp8"]["kv_dtype"] == "fp8_e4m3"
+    assert kernelgen.model_specs(tmp_path) == kernelgen.model_specs(tmp_path / "config.json") == emitted
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [

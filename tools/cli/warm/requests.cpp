@@ -113,6 +113,10 @@ class RequestReader {
     ModelOptions model{.kv_dtype = options_.kv_dtype, .dtype = options_.dtype};
     if (options_.tensor_parallel != 0) model.tensor_parallel = options_.tensor_parallel;
     if (options_.page_size != 0) model.page_size = options_.page_size;
+    if (const fs::path config = origin; config.filename() == "config.json") {
+      const fs::path beside = config.parent_path() / kQuantizationFile;
+      if (std::error_code absent; fs::is_regular_file(beside, absent)) model.quantization = contents_of(beside);
+    }
     for (const ModelSpec& derived : specs_for_model(bytes, origin, model)) {
       requests_.specs.push_back(
           {parse_spec(derived.json, origin), derived.stem, derived.json, wishes.targets, wishes.shapes});
