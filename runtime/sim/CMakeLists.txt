@@ -27,6 +27,7 @@ kernelgen_library(sim OWN_FLAGS
     isa/mbarrier.cpp
     isa/memory_operands.cpp
     isa/move.cpp
+    isa/tensor_core.cpp
     isa/warpgroup.cpp
     machine/access.cpp
     machine/async_copies.cpp

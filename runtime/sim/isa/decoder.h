@@ -40,6 +40,7 @@ class Decoder {
   Space space();
   // .rn, .rz, .rm or .rp
   std::optional<Rounding> rounding();
+  int capability() const { return target_.capability; }
   void needs(int capability) const;
   void needs_exactly(std::string_view target) const;
   [[noreturn]] void reject(const std::string& reason) const;

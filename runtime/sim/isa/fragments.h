@@ -1,38 +1,47 @@
 #pragma once
 
 #include "runtime/sim/isa/decoder.h"
+#include "runtime/sim/isa/tensor_core.h"
 #include "runtime/sim/machine/register_file.h"
 
-// The arithmetic of tensor cores. Every fragment register is an 8-row tile: four neighbouring lanes hold one row.
+// The operands of tensor cores. Every fragment register is an 8-row tile: four neighbouring lanes hold one row.
 namespace kernelgen::sim {
 
-inline constexpr int kTileRows = 8;
-inline constexpr int kLanesPerRow = 4;
-
+// An input type. magnitudes() gives a register's elements without their signs, two at a time in 16 bits each.
 struct HalfElements {
   static constexpr int kPerRegister = 2;
+  static constexpr FloatFormat kFormat = kHalf;
   static float get(U32 word, int index) { return half_to_float(word >> (16 * index)); }
+  static U32 magnitudes(U32 word, int /*pair*/) { return word & 0x7fff'7fff; }
 };
 
 struct BfloatElements {
   static constexpr int kPerRegister = 2;
+  static constexpr FloatFormat kFormat = kBfloat;
   static float get(U32 word, int index) { return bfloat_to_float(word >> (16 * index)); }
+  static U32 magnitudes(U32 word, int /*pair*/) { return word & 0x7fff'7fff; }
 };
 
+// Each is paired with a zero. Its magnitude is cut to bf16's, but never to zero.
 struct TensorFloatElements {
   static constexpr int kPerRegister = 1;
-  static float get(U32 word, int /*index*/) { return std::bit_cast<float>(word & 0xffff'e000); }
+  static constexpr FloatFormat kFormat = kBfloat;
+  static float get(U32 word, int index) { return index == 0 ? std::bit_cast<float>(word & 0xffff'e000) : 0; }
+  static U32 magnitudes(U32 word, int /*pair*/) { return (word >> 16 & 0x7fff) | ((word & 0xe000) != 0 ? 1 : 0); }
 };
 
 struct E4m3Elements {
   static constexpr int kPerRegister = 4;
+  static constexpr FloatFormat kFormat = kE4m3;
   static float get(U32 word, int index) { return e4m3_to_float(word >> (8 * index)); }
+  static U32 magnitudes(U32 word, int pair) {
+    return (word >> (16 * pair) & 0x7f) | (word >> (16 * pair) & 0x7f00) << 8;
+  }
 };
 
 // Eight lanes of a register, or a row of the accumulator: its even columns, which one register holds, then its odd
 // ones.
 using Eight = float __attribute__((vector_size(32), aligned(4)));
-using Tile = std::array<Lanes<float>, 2>;
 
 inline Eight* eights(void* words) { return static_cast<Eight*>(words); }
 
@@ -54,40 +63,48 @@ inline void exchange_halves(const Eight& first, const Eight& second, Eight& low,
   high = __builtin_shufflevector(first, second, 4, 5, 6, 7, 12, 13, 14, 15);
 }
 
+// How many Factors one register makes.
 template <class Elements>
-using Unpacked = std::array<Lanes<float>, Elements::kPerRegister>;
+inline constexpr std::size_t kPairs = (Elements::kPerRegister + 1) / 2;
+
+// An operand's eight rows or columns, for the two steps of 16 bytes along k that an instruction has at most.
+template <class Elements>
+using Unpacked = std::array<Factors, 2 * kPairs<Elements>>;
 
 template <class Elements>
-void unpack(const Lanes<U32>& words, Unpacked<Elements>& values) {
-#pragma GCC unroll 4
-  for (int index = 0; index < Elements::kPerRegister; ++index) {
-    for (int lane = 0; lane < kWarpSize; ++lane) values[index][lane] = Elements::get(words[lane], index);
+U16 coded_exponent(S16 magnitude) {
+  constexpr FloatFormat kFormat = Elements::kFormat;
+  constexpr S16 kInfinity = ((1 << kFormat.exponent_bits) - 1) << kFormat.mantissa_bits;
+  constexpr S16 kNotFinite = kFormat.has_infinity ? kInfinity : kInfinity + (1 << kFormat.mantissa_bits) - 1;
+  constexpr S16 kOffset = Factors::kBias - ((1 << (kFormat.exponent_bits - 1)) - 1);
+  const auto field = static_cast<S16>(magnitude >> kFormat.mantissa_bits);
+  const auto finite = static_cast<U16>((field > 1 ? field : 1) + kOffset);
+  const U16 nonzero = magnitude >= kNotFinite ? Factors::kNotFinite : finite;
+  return magnitude == 0 ? Factors::kZero : nonzero;
+}
+
+template <class Elements>
+void unpack(Lanes<U32> words, std::size_t step, Unpacked<Elements>& operand) {
+#pragma GCC unroll 2
+  for (int pair = 0; pair < static_cast<int>(kPairs<Elements>); ++pair) {
+    Factors& factors = operand[step * kPairs<Elements> + pair];
+    Lanes<U32> packed;
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      factors.values[0][lane] = Elements::get(words[lane], 2 * pair);
+      factors.values[1][lane] = Elements::get(words[lane], 2 * pair + 1);
+      packed[lane] = Elements::magnitudes(words[lane], pair);
+    }
+    const auto magnitudes = std::bit_cast<std::array<S16, std::size_t{2} * kWarpSize>>(packed);
+    for (int index = 0; index < 2 * kWarpSize; ++index)
+      factors.exponents[index] = coded_exponent<Elements>(magnitudes[index]);
   }
 }
 
 template <class Elements>
-void unpack_right(Lanes<U32>& columns, Unpacked<Elements>& values) {
+void unpack_right(Lanes<U32>& columns, std::size_t step, Unpacked<Elements>& operand) {
   Lanes<U32> words;
   by_rows(eights(&columns), eights(&words));
-  unpack<Elements>(words, values);
-}
-
-// Products are exact, and are added in the order of k. The sums are copied so that they stay in the host's registers.
-template <class Elements>
-void accumulate(Eight* tile, const Unpacked<Elements>& a, Unpacked<Elements>& b) {
-  Eight sums[kTileRows];
-#pragma GCC unroll 8
-  for (int row = 0; row < kTileRows; ++row) sums[row] = tile[row];
-  for (int lane = 0; lane < kLanesPerRow; ++lane) {
-#pragma GCC unroll 4
-    for (int index = 0; index < Elements::kPerRegister; ++index) {
-      const Eight right = eights(&b[index])[lane];
-#pragma GCC unroll 8
-      for (int row = 0; row < kTileRows; ++row) sums[row] += a[index][row * kLanesPerRow + lane] * right;
-    }
-  }
-#pragma GCC unroll 8
-  for (int row = 0; row < kTileRows; ++row) tile[row] = sums[row];
+  unpack<Elements>(words, step, operand);
 }
 
 inline void read_tile(RegisterFile& registers, const Operand* pair, Eight* rows) {
@@ -98,9 +115,6 @@ inline void read_tile(RegisterFile& registers, const Operand* pair, Eight* rows)
 }
 
 inline void write_tile(RegisterFile& registers, const Operand* pair, Tile& tile) {
-  for (Lanes<float>& values : tile) {
-    for (float& value : values) value = canonical(value);
-  }
   const Eight* rows = eights(&tile);
   Eight* even = eights(&registers.row(pair[0]));
   Eight* odd = eights(&registers.row(pair[1]));

@@ -8,37 +8,87 @@ namespace kernelgen::sim {
 namespace {
 
 // m16n8: D and C have 4 registers. For each step along k, A has one for each 8 rows and B has one.
-template <class Elements>
-struct MultiplyAccumulate {
+struct Product {
+  TensorCore core;
   std::size_t steps;
 
-  void operator()(Warp& warp, const Operand* d, Mask /*lanes*/) const {
-    RegisterFile& registers = warp.registers();
+  using Sums = std::array<Tile, 2>;  // the upper and the lower 8 rows
+
+  // `fetch` gives an operand's register.
+  template <class Elements, class Fetch>
+  void accumulate(const Operand* d, Fetch fetch, Sums& sums) const {
     const Operand* a = d + 4;
     const Operand* b = a + 2 * steps;
-    const Operand* c = b + steps;
-    std::array<Tile, 2> sums;
-    for (std::size_t half = 0; half < 2; ++half) read_tile(registers, c + 2 * half, eights(&sums[half]));
+    Unpacked<Elements> left;
+    Unpacked<Elements> right;
     for (std::size_t step = 0; step < steps; ++step) {
-      Unpacked<Elements> left;
-      Unpacked<Elements> right;
-      unpack_right<Elements>(registers.row(b[step]), right);
-      for (std::size_t half = 0; half < 2; ++half) {
-        unpack<Elements>(registers.row(a[2 * step + half]), left);
-        accumulate<Elements>(eights(&sums[half]), left, right);
-      }
+      Lanes<U32> columns = fetch(b[step]);
+      unpack_right<Elements>(columns, step, right);
     }
-    for (std::size_t half = 0; half < 2; ++half) write_tile(registers, d + 2 * half, sums[half]);
-    warp.block().count_mma(steps * kLanesPerRow * Elements::kPerRegister * 2 * 16 * 8);
+    const std::size_t group = (core.fuses_steps() ? steps : 1) * kPairs<Elements>;
+    for (std::size_t half = 0; half < 2; ++half) {
+      for (std::size_t step = 0; step < steps; ++step) unpack<Elements>(fetch(a[2 * step + half]), step, left);
+      for (std::size_t first = 0; first < steps * kPairs<Elements>; first += group)
+        core.accumulate(sums[half], {&left[first], group}, &right[first]);
+    }
+  }
+
+  void read_start(Warp& warp, const Operand* d, Sums& sums) const {
+    const Operand* c = d + 4 + 3 * steps;
+    for (std::size_t half = 0; half < 2; ++half) read_tile(warp.registers(), c + 2 * half, eights(&sums[half]));
+  }
+
+  void finish(Warp& warp, const Operand* d, Sums& sums, int per_register) const {
+    for (std::size_t half = 0; half < 2; ++half) write_tile(warp.registers(), d + 2 * half, sums[half]);
+    warp.block().count_mma(steps * kLanesPerRow * per_register * 2 * 16 * 8);
   }
 };
 
 template <class Elements>
+struct MultiplyAccumulate : Product {
+  static constexpr int kElementBits = 32 / Elements::kPerRegister;
+
+  void operator()(Warp& warp, const Operand* d, Mask /*lanes*/) const {
+    Sums sums;
+    read_start(warp, d, sums);
+    accumulate<Elements>(d, [&](Operand operand) { return warp.registers().row(operand); }, sums);
+    finish(warp, d, sums, Elements::kPerRegister);
+  }
+};
+
+// Where the hardware has no mma of fp8, ptxas widens the low and then the high half of each register to fp16,
+// multiplies them from zero, and adds C with an ordinary addition.
+struct MultiplyWidened : Product {
+  static constexpr int kElementBits = 16;
+
+  void operator()(Warp& warp, const Operand* d, Mask /*lanes*/) const {
+    Sums products{};
+    for (const int shift : {0, 16}) {
+      const auto widened = [&](Operand operand) {
+        Lanes<U32> words = warp.registers().row(operand);
+        for (U32& word : words)
+          word = float_to_half(e4m3_to_float(word >> shift)) | float_to_half(e4m3_to_float(word >> shift >> 8)) << 16;
+        return words;
+      };
+      accumulate<HalfElements>(d, widened, products);
+    }
+    Sums sums;
+    read_start(warp, d, sums);
+    for (std::size_t half = 0; half < 2; ++half) {
+      for (std::size_t index = 0; index < sums[half].size(); ++index)
+        sums[half][index] = canonical(sums[half][index] + products[half][index]);
+    }
+    finish(warp, d, sums, E4m3Elements::kPerRegister);
+  }
+};
+
+template <class Multiply>
 void emit_mma(Decoder& decoder, std::string_view one_step, std::string_view two_steps) {
   const int steps = decoder.choose({one_step, two_steps}) == one_step ? 1 : 2;
   take_fragment(decoder, 4, true);
   for (const int registers : {2 * steps, steps, 4}) take_fragment(decoder, registers, false);
-  decoder.emit(Action::vectorized(MultiplyAccumulate<Elements>{static_cast<std::size_t>(steps)}), Flow::kWholeWarp);
+  const Product product{{decoder.capability(), Multiply::kElementBits}, static_cast<std::size_t>(steps)};
+  decoder.emit(Action::vectorized(Multiply{product}), Flow::kWholeWarp);
 }
 
 void decode_mma(Decoder& decoder) {
@@ -47,11 +97,13 @@ void decode_mma(Decoder& decoder) {
   const std::string_view input = decoder.type({"f16", "bf16", "tf32", "e4m3"}).name;
   decoder.type({input});
   decoder.type({"f32"});
-  if (input == "f16") return emit_mma<HalfElements>(decoder, "m16n8k8", "m16n8k16");
-  if (input == "bf16") return emit_mma<BfloatElements>(decoder, "m16n8k8", "m16n8k16");
-  if (input == "tf32") return emit_mma<TensorFloatElements>(decoder, "m16n8k4", "m16n8k8");
+  if (input == "f16") return emit_mma<MultiplyAccumulate<HalfElements>>(decoder, "m16n8k8", "m16n8k16");
+  if (input == "bf16") return emit_mma<MultiplyAccumulate<BfloatElements>>(decoder, "m16n8k8", "m16n8k16");
+  if (input == "tf32") return emit_mma<MultiplyAccumulate<TensorFloatElements>>(decoder, "m16n8k4", "m16n8k8");
   decoder.needs(89);
-  emit_mma<E4m3Elements>(decoder, "m16n8k16", "m16n8k32");
+  if (decoder.capability() >= 90 && decoder.capability() < 120)
+    return emit_mma<MultiplyWidened>(decoder, "m16n8k16", "m16n8k32");
+  emit_mma<MultiplyAccumulate<E4m3Elements>>(decoder, "m16n8k16", "m16n8k32");
 }
 
 constexpr U32 kRowBytes = 16;

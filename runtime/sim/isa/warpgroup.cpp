@@ -39,6 +39,7 @@ Lanes<U32> load_fragment(const std::byte* shared, const U32* row_offsets, bool t
 }
 
 struct Form {
+  TensorCore core;
   std::size_t column_tiles;
   bool a_in_registers;
   bool a_transposed = false;
@@ -49,7 +50,7 @@ struct Form {
 // The operands are D, A's four registers or its descriptor, B's descriptor and scale-d.
 template <class Elements>
 struct MultiplyAsynchronously : Form {
-  using Left = std::array<std::array<Unpacked<Elements>, 2>, kSteps>;
+  using Left = std::array<Unpacked<Elements>, 2>;  // the upper and the lower 8 rows
 
   void read_left(Warp& warp, const Operand* a, const U32* offsets, Left& left) const {
     const std::byte* shared = warp.block().shared_bytes(false).data();
@@ -58,10 +59,14 @@ struct MultiplyAsynchronously : Form {
       for (std::size_t half = 0; half < 2; ++half) {
         const U32* rows = offsets + (first_tile + half) * kOffsetsPerTile + step * kTileRows;
         unpack<Elements>(
-            a_in_registers ? warp.registers().row(a[2 * step + half]) : load_fragment(shared, rows, a_transposed),
-            left[step][half]);
-        if (!negated) continue;
-        for (Lanes<float>& values : left[step][half]) {
+            a_in_registers ? warp.registers().row(a[2 * step + half]) : load_fragment(shared, rows, a_transposed), step,
+            left[half]);
+      }
+    }
+    if (!negated) return;
+    for (Unpacked<Elements>& half : left) {
+      for (Factors& factors : half) {
+        for (Lanes<float>& values : factors.values) {
           for (float& value : values) value = -value;
         }
       }
@@ -70,16 +75,15 @@ struct MultiplyAsynchronously : Form {
 
   void multiply_tile(Warp& warp, const Operand* d, const Left& left, const U32* offsets, bool accumulates) const {
     const std::byte* shared = warp.block().shared_bytes(false).data();
-    std::array<Unpacked<Elements>, kSteps> right;
+    Unpacked<Elements> right;
     for (std::size_t step = 0; step < kSteps; ++step) {
       Lanes<U32> columns = load_fragment(shared, offsets + step * kTileRows, b_transposed);
-      unpack_right<Elements>(columns, right[step]);
+      unpack_right<Elements>(columns, step, right);
     }
     for (std::size_t half = 0; half < 2; ++half) {
       Tile sums;
       accumulates ? read_tile(warp.registers(), d + 2 * half, eights(&sums)) : void(sums = {});
-      for (std::size_t step = 0; step < kSteps; ++step)
-        accumulate<Elements>(eights(&sums), left[step][half], right[step]);
+      core.accumulate(sums, left[half], right.data());
       write_tile(warp.registers(), d + 2 * half, sums);
     }
   }
@@ -126,7 +130,9 @@ std::size_t take_column_tiles(Decoder& decoder, int depth) {
 
 template <class Elements>
 void emit_multiply(Decoder& decoder) {
-  Form form{take_column_tiles(decoder, kSteps * kLanesPerRow * Elements::kPerRegister), false};
+  Form form{{decoder.capability(), 32 / Elements::kPerRegister},
+            take_column_tiles(decoder, kSteps * kLanesPerRow * Elements::kPerRegister),
+            false};
   take_fragment(decoder, 4 * static_cast<int>(form.column_tiles), true);
   const int a_elements = decoder.open_group();
   form.a_in_registers = a_elements != 1;
