@@ -8,6 +8,7 @@ kernelgen_library(sim OWN_FLAGS
     driver/tensor_maps.cpp
     driver/virtual_memory.cpp
     driver/work.cpp
+    interruption.cpp
     isa/async_copy.cpp
     isa/atomic.cpp
     isa/bits.cpp
@@ -38,10 +39,12 @@ kernelgen_library(sim OWN_FLAGS
     machine/clock.cpp
     machine/global_memory.cpp
     machine/global_races.cpp
+    machine/handovers.cpp
     machine/mbarrier.cpp
     machine/mbarriers.cpp
     machine/ordering.cpp
     machine/register_file.cpp
+    machine/schedule.cpp
     machine/shared_races.cpp
     machine/shared_races_async.cpp
     machine/traffic.cpp

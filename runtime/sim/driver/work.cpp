@@ -18,6 +18,7 @@ namespace {
 struct Declaration {
   std::vector<Region> regions;
   std::vector<AddressRange> scratch_to_poison;
+  bool has_launched = false;
 };
 
 thread_local Counters counters;
@@ -26,6 +27,7 @@ Declaration& declaration() { return PerThread<Declaration>::get(); }
 
 void declare_buffers(std::span<const DeclaredBuffer> buffers) {
   declaration() = {};
+  PerThread<CallUses>::get() = {};
   for (const DeclaredBuffer& buffer : buffers) {
     const AddressRange range{buffer.address, buffer.address + buffer.bytes};
     declaration().regions.push_back({std::string(buffer.name), range, buffer.use != DeclaredBuffer::Use::kRead});
@@ -86,9 +88,15 @@ void launch_configured(const CUlaunchConfig* configuration, CUfunction function,
                           {config.blockDimX, config.blockDimY, config.blockDimZ},
                           config.sharedMemBytes};
   const Program& program = launchable_program(function, shape);
-  submit_after_poisoning(
-      config.hStream, [launch = Launch{&program, shape, copy_arguments(program, arguments), is_dependent(config)},
-                       declared = declaration().regions] { run_grid(launch, reachable_regions(declared), counters); });
+  // The launches under one declaration are a call. With none, each launch is its own.
+  const bool starts_call = !std::exchange(declaration().has_launched, true) || declaration().regions.empty();
+  submit_after_poisoning(config.hStream,
+                         [launch = Launch{&program, shape, copy_arguments(program, arguments), is_dependent(config)},
+                          declared = declaration().regions, starts_call] {
+                           CallUses& call = PerThread<CallUses>::get();
+                           if (starts_call) call = {};
+                           run_grid(launch, reachable_regions(declared), call, counters);
+                         });
 }
 
 void launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

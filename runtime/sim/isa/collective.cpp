@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "runtime/sim/fault.h"
 #include "runtime/sim/isa/decoder.h"
 #include "runtime/sim/machine/warp.h"
 
@@ -45,12 +46,21 @@ struct Shuffle {
     const Operand* sources = operands + results;
     Lanes<U32> values;
     Lanes<U32> in_range;
+    Mask strays = 0;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const int wanted = source_lane(lane, registers.row(sources[1])[lane], registers.row(sources[2])[lane]);
       const int source = wanted < 0 ? lane : wanted;
-      const bool takes_part = has(lanes & registers.row(sources[3])[lane], source);
-      values[lane] = takes_part ? registers.row(sources[0])[source] : static_cast<U32>(kPoison);
+      strays |= has(registers.row(sources[3])[lane], source) ? 0 : kLaneBits[lane];
+      // A member that has exited has no value to give.
+      values[lane] = has(lanes, source) ? registers.row(sources[0])[source] : static_cast<U32>(kPoison);
       in_range[lane] = wanted < 0 ? 0 : 1;
+    }
+    if ((strays & lanes) != 0) {
+      const int lane = first_of(strays & lanes);
+      lane_fault(lane, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+                 "shuffle from outside the mask: lane {} reads lane {}, which is not in {:#010x}", lane,
+                 source_lane(lane, registers.row(sources[1])[lane], registers.row(sources[2])[lane]),
+                 registers.row(sources[3])[lane]);
     }
     registers.write(operands[0], values, lanes);
     if (results == 2) registers.write(operands[1], in_range, lanes);

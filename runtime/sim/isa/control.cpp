@@ -8,21 +8,21 @@ namespace kernelgen::sim {
 namespace {
 
 void decode_branch(Decoder& decoder) {
-  decoder.accept("uni");
+  decoder.set_uniform(decoder.accept("uni"));
   decoder.branch_target();
   decoder.emit({}, Flow::kBranch);
 }
 
 void decode_indexed_branch(Decoder& decoder) {
   decoder.expect("idx");
-  decoder.accept("uni");
+  decoder.set_uniform(decoder.accept("uni"));
   decoder.source(32);
   decoder.branch_table();
   decoder.emit({}, Flow::kIndexedBranch);
 }
 
 void decode_exit(Decoder& decoder) {
-  decoder.accept("uni");
+  decoder.set_uniform(decoder.accept("uni"));
   decoder.emit({}, Flow::kExit);
 }
 

@@ -66,6 +66,7 @@ class Decoder {
   void branch_table();
 
   void set_role(Role role) { instruction_.role = role; }
+  void set_uniform(bool uniform) { instruction_.uniform = uniform; }
   void emit(Action action, Flow flow = Flow::kNext);
   Instruction finish();
 

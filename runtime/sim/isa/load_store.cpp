@@ -46,7 +46,7 @@ void run_store(const Transfer& transfer, Warp& warp, const Operand* operands, Ma
 
 void decode_load(Decoder& decoder) {
   Transfer transfer = take_transfer(decoder);
-  decoder.accept("nc");
+  transfer.order.non_coherent = decoder.accept("nc") || decoder.name() == "ldu";
   decoder.accept_any({"ca", "cg", "cs", "lu", "cv"});
   decoder.open_group(transfer.count);
   for (int index = 0; index < transfer.count; ++index) decoder.destination(transfer.type->bits, Decoder::Fit::kOrWider);
@@ -111,10 +111,13 @@ void decode_mbarrier_init_fence(Decoder& decoder) {
 void decode_fence(Decoder& decoder) {
   if (decoder.accept("proxy")) return decode_proxy_fence(decoder);
   if (decoder.accept("mbarrier_init")) return decode_mbarrier_init_fence(decoder);
-  decoder.accept_any({"sc", "acq_rel", "acquire", "release"});
+  const std::string_view semantics = decoder.accept_any({"sc", "acq_rel", "acquire", "release"});
+  const Handovers::Fence fence{.acquires = semantics != "release",
+                               .releases = semantics != "acquire",
+                               .sequential = semantics == "sc" || decoder.name() == "membar"};
   const bool reaches_other_blocks = decoder.choose({"cta", "gl", "gpu", "sys"}) != "cta";
-  decoder.emit(Action::plain([reaches_other_blocks](Warp& warp, const Operand*, Mask) {
-    if (reaches_other_blocks) warp.block().global().races().fence();
+  decoder.emit(Action::plain([=](Warp& warp, const Operand*, Mask lanes) {
+    if (reaches_other_blocks) warp.block().global().races().handovers().fence(warp.index(), lanes, fence);
   }));
 }
 

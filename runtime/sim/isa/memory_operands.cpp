@@ -1,12 +1,9 @@
 #include "runtime/sim/isa/memory_operands.h"
 
-#include "runtime/sim/machine/block.h"
-
 namespace kernelgen::sim {
 
 Access Transfer::access(Warp& warp, Access::Effect effect, Operand base, Mask lanes) const {
-  if (releases) warp.block().global().races().fence();
-  return {space, effect, bytes(), lanes, addresses_of(warp, base, offset), strong};
+  return {space, effect, bytes(), lanes, addresses_of(warp, base, offset), strong, false, order};
 }
 
 Transfer take_transfer(Decoder& decoder) {
@@ -18,9 +15,12 @@ Transfer take_transfer(Decoder& decoder) {
     decoder.reject("this state space has no access of that size");
   }
   decoder.accept("weak");
-  decoder.accept_any({"cta", "gpu", "sys"});
-  transfer.releases = !decoder.accept_any({"release", "acq_rel"}).empty();
-  transfer.strong = transfer.releases || !decoder.accept_any({"volatile", "relaxed", "acquire"}).empty();
+  transfer.order.within_block = decoder.accept_any({"cta", "gpu", "sys"}) == "cta";
+  const std::string_view semantics = decoder.accept_any({"volatile", "relaxed", "acquire", "release", "acq_rel"});
+  transfer.strong = !semantics.empty();
+  transfer.order.observes = decoder.name() == "ld" || decoder.name() == "atom";
+  transfer.order.acquires = semantics == "acquire" || semantics == "acq_rel";
+  transfer.order.releases = semantics == "release" || semantics == "acq_rel";
   return transfer;
 }
 

@@ -20,10 +20,9 @@ struct Transfer {
   Space space;
   U8 count = 1;  // of vector elements
   bool strong = false;
-  bool releases = false;
+  MemoryOrder order = {};
 
   U32 bytes() const { return count * type->bytes(); }
-  // Also notes the fence of a release.
   Access access(Warp& warp, Access::Effect effect, Operand base, Mask lanes) const;
 };
 

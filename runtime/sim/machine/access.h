@@ -8,6 +8,15 @@ namespace kernelgen::sim {
 
 class Warp;
 
+// What an access to global memory means to other blocks.
+struct MemoryOrder {
+  bool within_block : 1 = false;  // its scope, so that to other blocks it is not strong
+  bool observes : 1 = false;      // a load or an atom. A red learns nothing, so it cannot acquire
+  bool acquires : 1 = false;
+  bool releases : 1 = false;
+  bool non_coherent : 1 = false;  // ld.global.nc or ldu
+};
+
 // One warp instruction's access to memory.
 struct Access {
   enum class Effect : U8 { kRead, kWrite, kUpdate };
@@ -19,6 +28,7 @@ struct Access {
   Lanes<U64> addresses;
   bool strong = false;      // atomic, volatile or with memory-order semantics: two such accesses never race
   bool collective = false;  // the warp acts as one, so none of its lanes can overtake the access
+  MemoryOrder order = {};
   const Lanes<U32>* shortened = nullptr;  // global reads of fewer than `bytes`
 
   bool writes() const { return effect != Effect::kRead; }

@@ -4,12 +4,14 @@
 #include <utility>
 
 #include "runtime/sim/fault.h"
+#include "runtime/sim/interruption.h"
 
 namespace kernelgen::sim {
 namespace {
 
 // A block whose registers come back to the same values this often is taken to spin for ever.
 constexpr int kMaxStateVisits = 4;
+constexpr U64 kInstructionsPerPoll = 1024;
 
 // The host program may have changed the rounding mode, or may flush subnormals.
 class DefaultFloatEnvironment {
@@ -32,11 +34,12 @@ U64 shared_size(const Launch& launch) {
 
 }  // namespace
 
-void run_grid(const Launch& launch, std::vector<Region> regions, Counters& counters) {
+void run_grid(const Launch& launch, std::vector<Region> regions, CallUses& call, Counters& counters) {
   const DefaultFloatEnvironment environment;
+  Schedule schedule(volume(launch.shape.grid));
   ++counters.launches;
-  Block block(launch, std::move(regions), counters);
-  for (U64 index = 0; index < volume(launch.shape.grid); ++index) block.run(index);
+  Block block(launch, std::move(regions), call, counters);
+  while (const std::optional<U64> index = schedule.next_block()) block.run(*index, schedule);
   if (launch.dependent && !block.waited_for_earlier_grid()) {
     fault(CUDA_ERROR_LAUNCH_FAILED,
           "kernel {}: missing wait: no thread ran griddepcontrol.wait, so this dependent launch may end before the "
@@ -49,27 +52,33 @@ void Block::PrivateMemory::start_block() {
   if (std::exchange(written_, false)) poison(bytes_);
 }
 
-Block::Block(const Launch& launch, std::vector<Region> regions, Counters& counters)
+Block::Block(const Launch& launch, std::vector<Region> regions, CallUses& call, Counters& counters)
     : program_(*launch.program),
       shape_(launch.shape),
       counters_(counters),
       arguments_(launch.arguments),
       shared_(shared_size(launch)),
       local_(program_.local_bytes * volume(shape_.block)),
-      global_(program_, shape_, std::move(regions)),
       ordering_(warp_count()),
+      global_(program_, shape_, std::move(regions), call, ordering_),
       shared_races_(program_, shape_, ordering_, shared_size(launch)),
       copies_(shared_races_, volume(shape_.block)),
       barriers_(*this),
       warpgroups_(*this),
       dependent_(launch.dependent) {
   warps_.reserve(warp_count());
-  for (int index = 0; index < warp_count(); ++index) warps_.emplace_back(*this, index);
+  for (int index = 0; index < warp_count(); ++index) {
+    warps_.emplace_back(*this, index);
+    warp_order_.push_back(index);
+  }
 }
 
-void Block::run(U64 index) {
+void Block::run(U64 index, Schedule& schedule) {
   start(index);
-  while (!barriers_.all_warps_exited()) run_round();
+  while (!barriers_.all_warps_exited()) {
+    schedule.shuffle_warps(warp_order_);
+    run_round();
+  }
   finish();
 }
 
@@ -102,7 +111,8 @@ void Block::start(U64 index) {
 void Block::run_round() {
   bool any_ran = false;
   const Warp* busy = nullptr;
-  for (Warp& warp : warps_) {
+  for (const int index : warp_order_) {
+    Warp& warp = warps_[index];
     if (!warp.can_run()) continue;
     any_ran = true;
     if (run_warp(warp)) busy = &warp;
@@ -110,6 +120,11 @@ void Block::run_round() {
   if (!any_ran && !mbarriers_.time_out_waits())
     fault(CUDA_ERROR_LAUNCH_TIMEOUT, "{}: deadlock{}", describe(), describe_waits());
   if (busy != nullptr) check_progress(*busy);
+}
+
+void Block::poll_interruption() {
+  next_poll_ = counters_.warp_instructions + kInstructionsPerPoll;
+  Interruption::poll();
 }
 
 bool Block::run_warp(Warp& warp) {

@@ -7,6 +7,7 @@
 #include "runtime/sim/machine/barriers.h"
 #include "runtime/sim/machine/global_memory.h"
 #include "runtime/sim/machine/mbarriers.h"
+#include "runtime/sim/machine/schedule.h"
 #include "runtime/sim/machine/warp.h"
 #include "runtime/sim/machine/warpgroups.h"
 #include "runtime/sim/simulator.h"
@@ -20,17 +21,17 @@ struct Launch {
   bool dependent = false;  // may start before the kernel ahead of it ends
 };
 
-// Runs the grid's blocks in order, adding their work to `counters`.
-void run_grid(const Launch& launch, std::vector<Region> regions, Counters& counters);
+// Runs the grid's blocks one after another, adding their work to `counters`.
+void run_grid(const Launch& launch, std::vector<Region> regions, CallUses& call, Counters& counters);
 
 // The state of a running block. One object serves all blocks of a launch, so starting a block costs little.
 class Block {
  public:
-  Block(const Launch& launch, std::vector<Region> regions, Counters& counters);
+  Block(const Launch& launch, std::vector<Region> regions, CallUses& call, Counters& counters);
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
 
-  void run(U64 index);
+  void run(U64 index, Schedule& schedule);
 
   const Program& program() const { return program_; }
   const LaunchShape& shape() const { return shape_; }
@@ -43,6 +44,11 @@ class Block {
   void count_mma(U64 flops) {
     counters_.mma_flops += flops;
     ran_mma_ = true;
+  }
+
+  // Lets the host stop the launch, once in so many instructions.
+  void allow_interruption() {
+    if (counters_.warp_instructions >= next_poll_) poll_interruption();
   }
 
   // In a dependent launch, global memory is closed to a thread until it has waited for the kernel ahead.
@@ -86,6 +92,7 @@ class Block {
   void start(U64 index);
   void finish();
   void run_round();
+  void poll_interruption();
   bool run_warp(Warp& warp);
   void check_progress(const Warp& busy);
   [[noreturn]] static void report_early_access(Mask lanes);
@@ -97,14 +104,16 @@ class Block {
   std::vector<std::byte> arguments_;
   PrivateMemory shared_;
   PrivateMemory local_;
-  GlobalMemory global_;
   Ordering ordering_;
+  GlobalMemory global_;
   SharedRaces shared_races_;
   AsyncCopies copies_;
   Barriers barriers_;
   Mbarriers mbarriers_;
   Warpgroups warpgroups_;
   std::vector<Warp> warps_;
+  std::vector<int> warp_order_;
+  U64 next_poll_ = 0;
   Extent position_{};
   bool dependent_;
   bool waited_for_earlier_grid_ = false;

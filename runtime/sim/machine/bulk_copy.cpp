@@ -50,7 +50,7 @@ const std::byte* locate_map(Warp& warp, int lane, U64 address) {
                "a tensor map must be in global memory or in a __grid_constant__ argument");
   }
   warp.block().check_global_is_open(warp.index(), bit(lane));
-  warp.block().global().check_range({address, address + sizeof(CUtensorMap)}, Access::Effect::kRead, lane,
+  warp.block().global().check_range({address, address + sizeof(CUtensorMap)}, Access::Effect::kRead, warp.index(), lane,
                                     warp.instruction());
   return host_pointer(address);
 }
@@ -119,7 +119,7 @@ void BulkCopy::check_and_count(bool writes) const {
   for (const Row& row : rows_) {
     if (row.begin == row.end) continue;
     const AddressRange range{row.address + row.begin, row.address + row.end};
-    block.global().check_range(range, writes ? Access::Effect::kWrite : Access::Effect::kRead, lane_,
+    block.global().check_range(range, writes ? Access::Effect::kWrite : Access::Effect::kRead, warp_.index(), lane_,
                                warp_.instruction());
     const U64 first_sector = range.begin / kSectorBytes + (range.begin / kSectorBytes == last_sector ? 1 : 0);
     last_sector = (range.end - 1) / kSectorBytes;

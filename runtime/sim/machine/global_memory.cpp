@@ -6,8 +6,9 @@
 
 namespace kernelgen::sim {
 
-GlobalMemory::GlobalMemory(const Program& program, const LaunchShape& shape, std::vector<Region> regions)
-    : program_(program), shape_(shape), regions_(std::move(regions)) {
+GlobalMemory::GlobalMemory(const Program& program, const LaunchShape& shape, std::vector<Region> regions,
+                           CallUses& call, Ordering& ordering)
+    : program_(program), shape_(shape), regions_(std::move(regions)), call_(call), races_(ordering) {
   for (const ModuleVariable& variable : program.variables) {
     const U64 address = device_address(variable.bytes.data());
     const AddressRange range{address, address + variable.bytes.size()};
@@ -24,23 +25,34 @@ GlobalMemory::GlobalMemory(const Program& program, const LaunchShape& shape, std
   for (Piece& piece : pieces_) piece.reach = reach = std::max(reach, piece.range.end);
 }
 
-void GlobalMemory::check(const Access& access, U32 instruction) {
+void GlobalMemory::check(const Access& access, int warp, U32 instruction) {
   for (const int lane : Members(access.lanes)) {
     if (!recent_.allows(access, lane)) recent_ = find_piece(access, lane);
     if (!recent_.may_race) continue;
-    if (const auto race = races_.record(access, lane, instruction)) report_race(access, lane, *race);
+    if (access.writes() || access.order.non_coherent) check_coherence(access, lane);
+    if (const auto race = races_.record(access, warp, lane, instruction)) report_race(access, lane, *race);
   }
 }
 
-void GlobalMemory::check_range(AddressRange range, Access::Effect effect, int lane, U32 instruction) {
+void GlobalMemory::check_range(AddressRange range, Access::Effect effect, int warp, int lane, U32 instruction) {
   if (effect == Access::Effect::kRead && !recent_.may_race && recent_.range.contains(range.begin, range.size())) return;
   Access part{Space::kGlobal, effect, 0, bit(lane), {}};
   for (U64 done = 0; done < range.size(); done += part.bytes) {
     part.addresses[lane] = range.begin + done;
     part.bytes =
         static_cast<U32>(std::min(range.size() - done, kMaxAccessBytes - part.addresses[lane] % kMaxAccessBytes));
-    check(part, instruction);
+    check(part, warp, instruction);
   }
+}
+
+void GlobalMemory::check_coherence(const Access& access, int lane) {
+  const U32 bytes = CallUses::bytes_at(access.addresses[lane], access.bytes_of(lane));
+  CallUse& use = call_.at(access.addresses[lane]);
+  if (((access.writes() ? use.read_non_coherently : use.written) & bytes) != 0) {
+    lane_fault(lane, CUDA_ERROR_LAUNCH_FAILED, "non-coherent load of written memory: {}, which this call {}",
+               describe(access, lane), access.writes() ? "read with ld.global.nc" : "wrote");
+  }
+  (access.writes() ? use.written : use.read_non_coherently) |= bytes;
 }
 
 const GlobalMemory::Piece& GlobalMemory::find_piece(const Access& access, int lane) const {
@@ -83,10 +95,12 @@ void GlobalMemory::report_illegal(const Access& access, int lane) const {
 }
 
 void GlobalMemory::report_race(const Access& access, int lane, const GlobalRaces::Race& race) const {
-  lane_fault(lane, CUDA_ERROR_LAUNCH_FAILED,
-             "race between blocks: {}, which another block {}\n  the last to do so in these 32 bytes: block ({}) in {}",
-             describe(access, lane), race.other_wrote ? "wrote" : "read",
-             joined(coordinates(race.other.block, shape_.grid)), program_.describe(race.other.instruction));
+  lane_fault(
+      lane, CUDA_ERROR_LAUNCH_FAILED,
+      "race between blocks: {}, which another block {}{}\n  the last to do so in these 32 bytes: block ({}) in {}",
+      describe(access, lane), race.other_wrote ? "wrote" : "read",
+      race.released ? " and released, but this thread has not acquired it" : "",
+      joined(coordinates(race.other.block, shape_.grid)), program_.describe(race.other.instruction));
 }
 
 }  // namespace kernelgen::sim

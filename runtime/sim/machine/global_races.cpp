@@ -1,5 +1,7 @@
 #include "runtime/sim/machine/global_races.h"
 
+#include <utility>
+
 namespace kernelgen::sim {
 
 void GlobalRaces::Footprint::add(const Footprint& other) {
@@ -9,55 +11,83 @@ void GlobalRaces::Footprint::add(const Footprint& other) {
   strongly_written |= other.strongly_written;
 }
 
-void GlobalRaces::start_block(U64 block) {
-  block_ = block;
-  fences_ = 0;
-  acquired_ = false;
-}
-
-GlobalRaces::Sector& GlobalRaces::sector_at(U64 address) {
-  if (cached_page_ == nullptr || address / kPageBytes != cached_page_number_) {
-    cached_page_number_ = address / kPageBytes;
-    std::unique_ptr<Page>& page = pages_[cached_page_number_];
-    if (!page) page = std::make_unique<Page>();
-    cached_page_ = page.get();
+void GlobalRaces::Touch::add_to(Footprint& footprint) const {
+  if (strong) {
+    (writes ? footprint.strongly_written : footprint.strongly_read) |= bytes();
+  } else {
+    (writes ? footprint.written : footprint.read) |= bytes();
   }
-  return (*cached_page_)[address % kPageBytes / kSectorBytes];
 }
 
-void GlobalRaces::retire_block(Sector& sector) const {
+void GlobalRaces::start_block(U64 block) {
+  if (handovers_.has_released_any()) keep_released_touches();
+  touches_.clear();
+  handovers_.start_block();
+  block_ = block;
+}
+
+void GlobalRaces::note_sites(Sector& sector) {
   const Footprint& done = sector.current;
   if ((done.read | done.strongly_read) != 0) sector.earlier_read = sector.latest;
   if ((done.written | done.strongly_written) != 0) sector.earlier_write = sector.latest;
-  const auto released = released_fences_.find(sector.latest.block);
-  const bool handed_on = released != released_fences_.end() && sector.fences < released->second;
-  (handed_on ? sector.handed_on : sector.earlier).add(done);
-  sector.current = {};
-  sector.fences = 0;
 }
 
-std::optional<GlobalRaces::Race> GlobalRaces::record(const Access& access, int lane, U32 instruction) {
-  const U64 address = access.addresses[lane];
-  const U32 bytes = static_cast<U32>(low_bits(access.bytes_of(lane)) << address % kSectorBytes);
-  Sector& sector = sector_at(address);
-  if (sector.latest.block != block_) retire_block(sector);
-
-  Footprint rivals = sector.earlier;
-  if (!acquired_) rivals.add(sector.handed_on);
-  if ((rivals.writes_against(access) & bytes) != 0) return Race{true, sector.earlier_write};
-  if ((rivals.reads_against(access) & bytes) != 0) return Race{false, sector.earlier_read};
-
-  Footprint& own = sector.current;
-  // A write is the more telling site, so a later read does not replace it.
-  if (access.writes() || (own.written | own.strongly_written) == 0) sector.latest = {block_, instruction};
-  if (!access.strong) {
-    (access.writes() ? own.written : own.read) |= bytes;
-    sector.fences = fences_;
-    return std::nullopt;
+void GlobalRaces::keep_released_touches() {
+  for (const Touch& touch : touches_) {
+    Sector& sector = sectors_.at(touch.address);
+    note_sites(sector);
+    sector.current = {};
+    if (!handovers_.has_released(touch.event())) {
+      touch.add_to(sector.earlier);
+      continue;
+    }
+    touch.add_to(sector.released);
+    released_.push_back({touch, handovers_.turn(), std::exchange(sector.first_released, released_.size())});
   }
-  (access.writes() ? own.strongly_written : own.strongly_read) |= bytes;
-  if (access.effect != Access::Effect::kWrite && (rivals.strongly_written & bytes) != 0) acquired_ = true;
-  if (access.writes() && fences_ != 0) released_fences_[block_] = fences_;
+}
+
+// The last block to reach a counter may reset it with a plain store.
+U32 GlobalRaces::unordered_writes(const Footprint& rivals, const Touch& touch) const {
+  const U32 bytes = rivals.writes_against(touch.strong) & touch.bytes();
+  const bool only_atomics = bytes != 0 && (bytes & rivals.written) == 0;
+  return only_atomics && handovers_.has_read_flag(touch.address, touch.warp, touch.lane) ? 0 : bytes;
+}
+
+std::optional<GlobalRaces::Race> GlobalRaces::find_race(const Sector& sector, const Touch& touch) const {
+  const auto race_with = [&](const Footprint& rivals, bool released) -> std::optional<Race> {
+    if (unordered_writes(rivals, touch) != 0) return Race{true, sector.earlier_write, released};
+    if ((rivals.reads_against(touch.strong, touch.writes) & touch.bytes()) == 0) return std::nullopt;
+    return Race{false, sector.earlier_read, released};
+  };
+  if (const auto race = race_with(sector.earlier, false)) return race;
+  if (sector.first_released == 0 || !race_with(sector.released, true)) return std::nullopt;
+  for (U32 index = sector.first_released; index != 0; index = released_[index].next) {
+    const ReleasedTouch& other = released_[index];
+    Footprint rival;
+    other.touch.add_to(rival);
+    const auto race = race_with(rival, true);
+    if (race && !handovers_.has_acquired(other.turn, other.touch.event(), touch.warp, touch.lane)) return race;
+  }
+  return std::nullopt;
+}
+
+std::optional<GlobalRaces::Race> GlobalRaces::record(const Access& access, int warp, int lane, U32 instruction) {
+  const Touch touch{
+      access.addresses[lane], ordering_.now(warp), static_cast<U8>(access.bytes_of(lane)),     static_cast<U8>(warp),
+      static_cast<U8>(lane),  access.writes(),     access.strong && !access.order.within_block};
+  Sector& sector = sectors_.at(touch.address);
+  if (sector.latest.block != block_) {
+    note_sites(sector);
+    sector.earlier.add(std::exchange(sector.current, {}));
+  }
+  if (const auto race = find_race(sector, touch)) return race;
+
+  // A write is the more telling site, so a later read does not replace it.
+  if (touch.writes || (sector.current.written | sector.current.strongly_written) == 0)
+    sector.latest = {block_, instruction};
+  touch.add_to(sector.current);
+  touches_.push_back(touch);
+  if (touch.strong) handovers_.touch_flag(access, warp, lane);
   return std::nullopt;
 }
 

@@ -1,18 +1,16 @@
 #pragma once
 
-#include <memory>
 #include <optional>
-#include <unordered_map>
+#include <vector>
 
-#include "runtime/sim/machine/access.h"
+#include "runtime/sim/machine/handovers.h"
+#include "runtime/sim/machine/sector_map.h"
 
 namespace kernelgen::sim {
 
 // Finds races between the blocks of one launch, to the byte. Blocks run one after another, so a sector needs only the
-// bytes that this block touched and the bytes that earlier ones did.
-//
-// A block may hand its work on: what it did before a fence and an atomic write is open to any later block that has read
-// another block's atomic write.
+// bytes that this block touched and the bytes that earlier ones did. Only accesses that a block released are kept one
+// by one, since a later block may have acquired some of them.
 class GlobalRaces {
  public:
   struct Site {
@@ -21,17 +19,17 @@ class GlobalRaces {
   };
   struct Race {
     bool other_wrote;
-    Site other;  // the last such access to the sector
+    Site other;             // the last such access to the sector
+    bool released = false;  // so that only the acquire is missing
   };
 
+  explicit GlobalRaces(Ordering& ordering) : ordering_(ordering), handovers_(ordering) {}
+
   void start_block(U64 block);
-  void fence() { ++fences_; }
-  std::optional<Race> record(const Access& access, int lane, U32 instruction);
+  Handovers& handovers() { return handovers_; }
+  std::optional<Race> record(const Access& access, int warp, int lane, U32 instruction);
 
  private:
-  static constexpr U64 kSectorBytes = 32;
-  static constexpr U64 kPageBytes = 4096;
-
   // Sets of a sector's bytes.
   struct Footprint {
     U32 read = 0;
@@ -40,34 +38,52 @@ class GlobalRaces {
     U32 strongly_written = 0;
 
     void add(const Footprint& other);
-    U32 writes_against(const Access& access) const { return written | (access.strong ? 0 : strongly_written); }
-    U32 reads_against(const Access& access) const {
-      return access.writes() ? read | (access.strong ? 0 : strongly_read) : 0;
-    }
+    U32 writes_against(bool strong) const { return written | (strong ? 0 : strongly_written); }
+    U32 reads_against(bool strong, bool writes) const { return writes ? read | (strong ? 0 : strongly_read) : 0; }
+  };
+
+  // One lane's access.
+  struct Touch {
+    U64 address;
+    U32 time;
+    U8 size;
+    U8 warp;
+    U8 lane;
+    bool writes : 1;
+    bool strong : 1;
+
+    U32 bytes() const { return SectorMap<int>::bytes_at(address, size); }
+    Event event() const { return {warp, bit(lane), time}; }
+    void add_to(Footprint& footprint) const;
+  };
+
+  struct ReleasedTouch {
+    Touch touch;
+    U32 turn;
+    U32 next;  // of the same sector
   };
 
   struct Sector {
     Site latest;
     Site earlier_read;
     Site earlier_write;
-    U32 fences = 0;  // that the latest block had run at its last plain access
     Footprint current;
     Footprint earlier;
-    Footprint handed_on;
+    Footprint released;
+    U32 first_released = 0;
   };
-  using Page = std::array<Sector, kPageBytes / kSectorBytes>;
 
-  Sector& sector_at(U64 address);
-  void retire_block(Sector& sector) const;
+  static void note_sites(Sector& sector);
+  void keep_released_touches();
+  U32 unordered_writes(const Footprint& rivals, const Touch& touch) const;
+  std::optional<Race> find_race(const Sector& sector, const Touch& touch) const;
 
-  std::unordered_map<U64, std::unique_ptr<Page>> pages_;
-  U64 cached_page_number_ = 0;
-  Page* cached_page_ = nullptr;
-  // For each block, the fences that it had run at its last atomic write.
-  std::unordered_map<U64, U32> released_fences_;
+  Ordering& ordering_;
+  Handovers handovers_;
+  SectorMap<Sector> sectors_;
+  std::vector<Touch> touches_;                                           // of the running block
+  std::vector<ReleasedTouch> released_ = std::vector<ReleasedTouch>(1);  // the first ends each list
   U64 block_ = 0;
-  U32 fences_ = 0;
-  bool acquired_ = false;
 };
 
 }  // namespace kernelgen::sim

@@ -73,4 +73,11 @@ void Ordering::fence_proxy(int warp, Mask lanes) {
   fenced.raise(warp, lanes, ++warps_[warp].now);
 }
 
+Clock Ordering::fence(int warp, Mask lanes) {
+  Clock seen;
+  gather(&Knowledge::visible, warp, lanes, seen);
+  ++warps_[warp].now;
+  return seen;
+}
+
 }  // namespace kernelgen::sim

@@ -48,6 +48,8 @@ class Ordering {
     knowledge_of(warp, lanes).past.join(barrier.past);
   }
   void fence_proxy(int warp, Mask lanes);
+  // Parts the lanes' earlier accesses from their later ones, and gives the other threads' accesses that they have seen.
+  Clock fence(int warp, Mask lanes);
 
  private:
   // What only some lanes know, until the whole warp next synchronises.

@@ -14,6 +14,14 @@ namespace {
 // After this many branches a warp gives way, since it may be polling for another's work.
 constexpr U32 kStepsPerTurn = 1U << 14;
 
+// The compiler may have dropped what brings the lanes together again.
+void check_uniform(Mask lanes, Mask alike) {
+  if (alike == lanes) return;
+  lane_fault(first_of(lanes & ~alike), CUDA_ERROR_ILLEGAL_INSTRUCTION,
+             "divergent branch: it is .uni, but lanes {:#010x} go one way and lanes {:#010x} do not", alike,
+             lanes & ~alike);
+}
+
 }  // namespace
 
 Warp::Warp(Block& block, int index)
@@ -52,6 +60,7 @@ bool Warp::run() {
       paths_.push_back(path);
       return true;
     }
+    block_.allow_interruption();
     run_path(path);
   }
   return false;
@@ -74,6 +83,7 @@ void Warp::run_path(Path path) {
     const Mask lanes = instruction->guard ? path.lanes & registers_.truth(*instruction->guard) : path.lanes;
     if (lanes != 0) {
       if (instruction->flow != Flow::kNext && (instruction->flow != Flow::kWholeWarp || lanes != kAllLanes)) {
+        if (instruction->uniform) check_uniform(path.lanes, lanes);
         go_to(instruction_ + 1, path.lanes & ~lanes);
         return run_control(*instruction, lanes);
       }
@@ -104,14 +114,18 @@ void Warp::run_wait(const Instruction& instruction, Mask lanes) {
 }
 
 void Warp::run_indexed_branch(const Instruction& instruction, Mask lanes) {
+  const Lanes<U32>& choices = registers_.row(instruction.operands[0]);
+  Mask like_first = 0;
   for (const int lane : Members(lanes)) {
-    const U32 choice = registers_.row(instruction.operands[0])[lane];
+    const U32 choice = choices[lane];
+    like_first |= choice == choices[first_of(lanes)] ? bit(lane) : 0;
     if (choice >= instruction.targets.size()) {
       lane_fault(lane, CUDA_ERROR_INVALID_PC, "branch index {} is outside the {} targets", choice,
                  instruction.targets.size());
     }
     go_to(instruction.targets[choice], bit(lane));
   }
+  if (instruction.uniform) check_uniform(lanes, like_first);
 }
 
 void Warp::exit(Mask lanes) {

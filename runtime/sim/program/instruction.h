@@ -99,6 +99,7 @@ struct Instruction {
   Flow flow = Flow::kNext;
   Role role = Role::kPlain;
   bool starts_block = false;
+  bool uniform = false;  // a jump that promises to take all of the lanes that reach it the same way
   // Of diverged lanes, those with the lowest rank run first, which brings them together again.
   U32 rank = 0;
   // For lanes that come back to the head of a loop: after all of the loop's body.

@@ -103,7 +103,7 @@ TEST(SimChecks, GlobalRaces) {
   const std::string own_byte = "cvt.u64.u32 %d0, %block; add.u64 %d0, %d0, %out;";
   const std::string first = "setp.eq.u32 %p0, %block, 0;";
   const std::string last_block_reads =
-      "atom.global.add.u32 %r0, [%out+64], 1; setp.eq.u32 %p0, %r0, 2; @%p0 ld.global.u32 %r0, [%out];";
+      "atom.acquire.gpu.global.add.u32 %r0, [%out+64], 1; setp.eq.u32 %p0, %r0, 2; @%p0 ld.global.u32 %r0, [%out];";
   expect_caught({
       {"write and write", own_byte + "st.global.u8 [?], 1;", "%out", "%d0", kRace, "which another block wrote", 1, 2},
       {"write and read", first + "@%p0 st.global.u16 [%out], 1; @!%p0 ld.global.u8 %r0, [%out+?];", "1", "2", kRace,
@@ -135,6 +135,18 @@ TEST(SimChecks, Synchronisation) {
       {"mma after an exit", low_half + "?" + mma, "@%p0 ret;", "", kMisuse, "lanes 0x0000ffff have exited"},
       {"shuffle mask", low_half + "@%p0 shfl.sync.idx.b32 %r0, %t, 0, 31, ?; bar.sync 0;", "-1", "0xffff", kMisuse,
        "missing lanes"},
+      {"shuffle source", low_half + "@%p0 shfl.sync.bfly.b32 %r0, %t, ?, 31, 0xffff;", "16", "8", kMisuse,
+       "shuffle from outside the mask: lane 0 reads lane 16"},
+      {"shuffle from the other half",
+       low_half + "selp.b32 %r1, 0xffff, 0xffff0000, %p0; shfl.sync.down.b32 %r0, %t, 1, ?, %r1;", "31", "0x101f",
+       kMisuse, "lane 15 reads lane 16, which is not in 0x0000ffff"},
+      {"bra.uni", "setp.lt.u32 %p0, %t, ?; @%p0 bra.uni end; end:", "40", "32", kMisuse,
+       "divergent branch: it is .uni, but lanes 0x000000ff go one way", 64},
+      {"bra.uni among diverged lanes",
+       low_half + "@!%p0 bra end; setp.lt.u32 %p1, %t, ?; @%p1 bra.uni end; mov.u32 %r0, 1; end:", "8", "16", kMisuse,
+       "divergent branch"},
+      {"brx.uni", "and.b32 %r0, %t, ?; list: .branchtargets one, end; brx.idx.uni %r0, list; one: ret; end:", "1", "0",
+       kMisuse, "divergent branch"},
       {"own lane", "bar.warp.sync ?;", "0x7fffffff", "-1", kMisuse, "lane 31 is not in its own member mask"},
       {"deadlock", "shr.u32 %r0, %t, ?; bar.sync %r0, 64;", "5", "6", kStuck,
        "barrier 1, which 1 of 2 warps have reached", 64},
