@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/python/native/binding.h"
+#include "support/error.h"
 
 namespace kernelgen::python {
 namespace {
@@ -22,6 +23,17 @@ struct KeptMessages {
 KeptMessages& kept() {
   static auto& messages = *new KeptMessages;
   return messages;
+}
+
+thread_local bool in_signal_handler = false;
+
+void take_gil(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // Before 3.14, Python ends a daemon thread at exit by unwinding it, which would abort the process from here.
+    while (true) pause();
+  }
 }
 
 }  // namespace
@@ -44,13 +56,19 @@ void log_kept_messages() {
   }
 }
 
-GilReleased::~GilReleased() {
-  try {
-    PyEval_RestoreThread(state_);
-  } catch (...) {
-    // Before 3.14, Python ends a daemon thread at exit by unwinding it, which would abort the process from here.
-    while (true) pause();
-  }
+GilReleased::~GilReleased() { take_gil(state_); }
+
+std::exception_ptr GilReleased::run_signal_handlers() {
+  take_gil(state_);
+  in_signal_handler = true;
+  std::exception_ptr raised = PyErr_CheckSignals() == 0 ? nullptr : std::make_exception_ptr(nb::python_error());
+  in_signal_handler = false;
+  state_ = PyEval_SaveThread();
+  return raised;
+}
+
+void refuse_in_signal_handler() {
+  if (in_signal_handler) refuse("kernelgen cannot be called from a signal handler while a simulated launch runs");
 }
 
 }  // namespace kernelgen::python

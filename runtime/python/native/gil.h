@@ -2,9 +2,11 @@
 
 #include <nanobind/nanobind.h>
 
+#include <exception>
 #include <string>
 #include <type_traits>
 
+#include "runtime/sim/interruption.h"
 #include "support/log.h"
 
 namespace kernelgen::python {
@@ -21,19 +23,26 @@ class GilReleased {
   GilReleased(const GilReleased&) = delete;
   GilReleased& operator=(const GilReleased&) = delete;
 
+  // Takes the GIL for long enough to run Python's signal handlers. Gives the exception of one that raises.
+  std::exception_ptr run_signal_handlers();
+
  private:
   PyThreadState* state_;
 };
 
-// For all that may compile, simulate, read a file or wait for a lock.
+// A handler that runs in the middle of a launch must not disturb what the launch uses.
+void refuse_in_signal_handler();
+
+// `work` takes the GilReleased.
 template <class Work>
-auto without_gil(Work work) {
+auto with_gil_released(Work work) {
+  refuse_in_signal_handler();
   const auto released = [&] {
-    const GilReleased guard;
-    return work();
+    GilReleased guard;
+    return work(guard);
   };
   try {
-    if constexpr (std::is_void_v<decltype(work())>) {
+    if constexpr (std::is_void_v<decltype(released())>) {
       released();
       log_kept_messages();
     } else {
@@ -43,6 +52,28 @@ auto without_gil(Work work) {
     }
   } catch (const std::runtime_error&) {
     log_kept_messages();  // a notice often explains the failure
+    throw;
+  }
+}
+
+// For all that may compile, simulate, read a file or wait for a lock.
+template <class Work>
+auto without_gil(Work work) {
+  return with_gil_released([&](GilReleased&) { return work(); });
+}
+
+// The same, but a signal handler that raises, as Ctrl-C's does, stops a simulated launch. The work must hold no lock
+// while it launches, and must be safe to abandon.
+template <class Work>
+auto interruptibly(Work work) {
+  std::exception_ptr raised;
+  try {
+    return with_gil_released([&](GilReleased& guard) {
+      const sim::Interruption interruption([&] { return (raised = guard.run_signal_handlers()) != nullptr; });
+      return work();
+    });
+  } catch (const std::runtime_error&) {
+    if (raised) std::rethrow_exception(raised);
     throw;
   }
 }

@@ -89,10 +89,10 @@ nb::object launch(const Operator& op, const nb::dict& arguments, bool gradients,
 
   if (const std::optional<kernelgen_tensor>& given = borrowed.workspace()) {
     use_as_workspace(*given, call);
-    without_gil([&] { op.loaded->launch(call); });
-  } else if (const std::size_t bytes = without_gil([&] { return op.loaded->launch_or_ask_workspace(call); })) {
+    interruptibly([&] { op.loaded->launch(call); });
+  } else if (const std::size_t bytes = interruptibly([&] { return op.loaded->launch_or_ask_workspace(call); })) {
     const Workspace allocated(bytes, call, exchange, allocate);
-    without_gil([&] { op.loaded->launch(call); });
+    interruptibly([&] { op.loaded->launch(call); });
   }
   return borrowed.report_writes();
 }
