@@ -71,32 +71,37 @@ inline constexpr std::size_t kPairs = (Elements::kPerRegister + 1) / 2;
 template <class Elements>
 using Unpacked = std::array<Factors, 2 * kPairs<Elements>>;
 
+// Turns the magnitudes of eight lanes into Factors' exponents.
 template <class Elements>
-U16 coded_exponent(S16 magnitude) {
+void code_exponents(const U32* magnitudes, U16* exponents) {
+  using Shorts = S16 __attribute__((vector_size(32), aligned(2)));
   constexpr FloatFormat kFormat = Elements::kFormat;
   constexpr S16 kInfinity = ((1 << kFormat.exponent_bits) - 1) << kFormat.mantissa_bits;
-  constexpr S16 kNotFinite = kFormat.has_infinity ? kInfinity : kInfinity + (1 << kFormat.mantissa_bits) - 1;
+  constexpr S16 kLargest = kInfinity + (kFormat.has_infinity ? 0 : (1 << kFormat.mantissa_bits) - 1) - 1;
   constexpr S16 kOffset = Factors::kBias - ((1 << (kFormat.exponent_bits - 1)) - 1);
-  const auto field = static_cast<S16>(magnitude >> kFormat.mantissa_bits);
-  const auto finite = static_cast<U16>((field > 1 ? field : 1) + kOffset);
-  const U16 nonzero = magnitude >= kNotFinite ? Factors::kNotFinite : finite;
-  return magnitude == 0 ? Factors::kZero : nonzero;
+  const Shorts size = *reinterpret_cast<const Shorts*>(magnitudes);
+  const Shorts field = size >> kFormat.mantissa_bits;
+  const Shorts least = Shorts{} + 1;
+  const Shorts finite = ((field > least ? field : least) + kOffset) & (size > 0);
+  *reinterpret_cast<Shorts*>(exponents) = finite | ((size > kLargest) & Factors::kNotFinite);
 }
 
 template <class Elements>
-void unpack(Lanes<U32> words, std::size_t step, Unpacked<Elements>& operand) {
+void unpack(const Lanes<U32>& __restrict words, std::size_t step, Unpacked<Elements>& __restrict operand) {
 #pragma GCC unroll 2
   for (int pair = 0; pair < static_cast<int>(kPairs<Elements>); ++pair) {
     Factors& factors = operand[step * kPairs<Elements> + pair];
-    Lanes<U32> packed;
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      factors.values[0][lane] = Elements::get(words[lane], 2 * pair);
-      factors.values[1][lane] = Elements::get(words[lane], 2 * pair + 1);
-      packed[lane] = Elements::magnitudes(words[lane], pair);
+#pragma GCC unroll 4
+    for (std::size_t first = 0; first < kWarpSize; first += 8) {
+      std::array<U32, 8> part;
+      for (std::size_t lane = 0; lane < part.size(); ++lane) {
+        const U32 word = words[first + lane];
+        factors.values[0][first + lane] = Elements::get(word, 2 * pair);
+        factors.values[1][first + lane] = Elements::get(word, 2 * pair + 1);
+        part[lane] = Elements::magnitudes(word, pair);
+      }
+      code_exponents<Elements>(part.data(), &factors.exponents[2 * first]);
     }
-    const auto magnitudes = std::bit_cast<std::array<S16, std::size_t{2} * kWarpSize>>(packed);
-    for (int index = 0; index < 2 * kWarpSize; ++index)
-      factors.exponents[index] = coded_exponent<Elements>(magnitudes[index]);
   }
 }
 

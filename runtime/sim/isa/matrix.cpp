@@ -22,7 +22,7 @@ struct Product {
     Unpacked<Elements> left;
     Unpacked<Elements> right;
     for (std::size_t step = 0; step < steps; ++step) {
-      Lanes<U32> columns = fetch(b[step]);
+      auto&& columns = fetch(b[step]);
       unpack_right<Elements>(columns, step, right);
     }
     const std::size_t group = (core.fuses_steps() ? steps : 1) * kPairs<Elements>;
@@ -51,7 +51,7 @@ struct MultiplyAccumulate : Product {
   void operator()(Warp& warp, const Operand* d, Mask /*lanes*/) const {
     Sums sums;
     read_start(warp, d, sums);
-    accumulate<Elements>(d, [&](Operand operand) { return warp.registers().row(operand); }, sums);
+    accumulate<Elements>(d, [&](Operand operand) -> Lanes<U32>& { return warp.registers().row(operand); }, sums);
     finish(warp, d, sums, Elements::kPerRegister);
   }
 };

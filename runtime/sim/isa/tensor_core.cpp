@@ -131,6 +131,7 @@ class OrdinaryRows {
 
   void add_products() {
     for (std::size_t part = 0; part < group_.a.size(); ++part) {
+#pragma GCC unroll 2
       for (std::size_t half = 0; half < 2; ++half) {
         const float* left = &group_.a[part].values[half][first_lane()];
 #pragma GCC unroll 4

@@ -12,15 +12,14 @@ inline constexpr int kTileRows = 8;
 inline constexpr int kLanesPerRow = 4;
 
 // An 8 x 8 tile of the accumulator, by rows.
-using Tile = std::array<float, std::size_t{kTileRows} * kTileRows>;
+struct alignas(64) Tile : std::array<float, std::size_t{kTileRows} * kTileRows> {};
 
 // Eight steps along k of one operand. A holds row r in lanes 4r to 4r + 3; B holds column n in lanes n, n + 8 and so
 // on.
-struct Factors {
+struct alignas(64) Factors {
   // Exponents are coded so that the sum of two also tells whether a factor is zero, or is not finite.
-  static constexpr U16 kZero = 0;
-  static constexpr U16 kBias = 1024;
-  static constexpr U16 kNotFinite = 8192;
+  static constexpr S16 kBias = 1024;       // a zero's code is 0
+  static constexpr S16 kNotFinite = 8192;  // is added
 
   std::array<Lanes<float>, 2> values;
   // Two for each lane. A subnormal has the least normal exponent of its format.

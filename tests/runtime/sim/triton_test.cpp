@@ -108,6 +108,33 @@ INSTANTIATE_TEST_SUITE_P(
                     Product{"e4m3_nt", "e4m3", "sm_89", true, {"m16n8k32.row.col.f32.e4m3.e4m3.f32"}}),
     [](const auto& each) { return each.param.fixture; });
 
+TEST(SimMatrix, TruncatesByTarget) {
+  struct Case {
+    std::string type;
+    U32 a;  // in every element
+    U32 b;
+    U32 start;
+    U32 on_ampere;
+    U32 on_hopper;
+  };
+  for (const auto& [type, a, b, start, on_ampere, on_hopper] : std::vector<Case>{
+           {"f16", 0x0c00, 0x0800, 0x3f80'0000, 0x3f80'0000, 0x3f80'0004},  // 1 + 16 x 2^-25
+           {"f16", 0x0e00, 0x8c00, 0x3fc0'0000, 0x3fbf'fff8, 0x3fbf'fff4},  // 1.5 - 16 x 1.5 x 2^-24
+           {"f16", 0x3fff, 0x3fff, 0x3fff'ffff, 0x4283'e000, 0x4283'e001},  // a sum beyond 31 bits
+           {"bf16", 0x1c80, 0x1c80, 0, 0x2000, 0x2000},                     // 16 x 2^-140 is subnormal
+           {"bf16", 0x7e80, 0xbf80, 0, 0xff80'0000, 0xff80'0000},           // 16 x -2^126 overflows
+           {"bf16", 0x7f80, 0, 0, 0x7fff'ffff, 0x7fff'ffff},                // infinity x 0
+       }) {
+    const std::string body = formatted(
+        "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32 {{%r0, %r1, %r2, %r3}}, {{{1}, {1}, {1}, {1}}}, {{{2}, "
+        "{2}}}, "
+        "{{{3}, {3}, {3}, {3}}};",
+        type, a * 0x10001, b * 0x10001, start);
+    EXPECT_THAT(results_of({.body = body, .target = "sm_80"}), testing::Each(on_ampere)) << body;
+    EXPECT_THAT(results_of({.body = body, .target = "sm_90"}), testing::Each(on_hopper)) << body;
+  }
+}
+
 // This pins the short shape by the long one, which Triton pins.
 TEST(SimMatrix, TwoShortStepsEqualOneLongOne) {
   const std::string operands =
