@@ -22,6 +22,9 @@ constexpr int kHeadDim = IndexFormat::kHeadDim;
 constexpr double kTransformRounding = 0x1p-20;
 // And a sum of fp8 products, over the product of the two lengths. Tensor cores may keep only 14 bits of it.
 constexpr double kProductRounding = 0x1p-13;
+// They truncate, so where the products share a sign their errors add up: on average each of the 128 loses half of the
+// 14th bit of the sum so far. That is this share of the sum for parallel vectors, and falls with the squared cosine.
+constexpr double kProductShrinkage = 0x1p-8;
 
 double dot(const Block& left, const Block& right) {
   return std::transform_reduce(left.begin(), left.end(), right.begin(), 0.0);
@@ -81,8 +84,15 @@ class Query {
   }
 
   Score score(const Block& key) const {
-    Score score{0, kProductRounding * std::sqrt(squared_length_ * dot(key, key))};
-    for (const auto& [head, weight] : heads_) score.value += weight * std::max(dot(head, key), 0.0);
+    const double key_squared = dot(key, key);
+    Score score{0, kProductRounding * std::sqrt(squared_length_ * key_squared)};
+    for (const auto& [head, weight, head_squared] : heads_) {
+      const double product = std::max(dot(head, key), 0.0);
+      score.value += weight * product;
+      if (product == 0) continue;
+      score.margin +=
+          kProductShrinkage * std::abs(weight) * product * (product * product / (head_squared * key_squared));
+    }
     for (int channel = 0; channel < kHeadDim; ++channel) score.margin += doubt_[channel] * std::abs(key[channel]);
     return score;
   }
@@ -90,7 +100,8 @@ class Query {
  private:
   void add_head(const Unrounded& head, double weight) {
     const CodedBlock coded = CodedBlock::quantised(head.values);
-    heads_.emplace_back(coded.decoded(), weight);
+    const Block decoded = coded.decoded();
+    heads_.push_back({decoded, weight, dot(decoded, decoded)});
     squared_length_ += weight * weight * dot(head.values, head.values);
     for (int channel = 0; channel < kHeadDim; ++channel) {
       const double step = head.most_code(channel, coded.scale) - head.least_code(channel, coded.scale);
@@ -98,7 +109,13 @@ class Query {
     }
   }
 
-  std::vector<std::pair<Block, double>> heads_;
+  struct Head {
+    Block values;
+    double weight;
+    double squared_length;
+  };
+
+  std::vector<Head> heads_;
   double squared_length_ = 0;
   Block doubt_{};  // from values so near the middle of two codes that a kernel may take either
 };
