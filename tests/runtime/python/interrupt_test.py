@@ -62,14 +62,27 @@ def test_a_handler_that_returns_lets_the_launch_go_on(long_inputs):
 
 
 def test_a_handler_cannot_launch_in_the_middle_of_a_launch(long_inputs):
-    with pytest.raises(kernelgen.BadInputError, match="signal handler"), signalled(lambda *_: attention(**packed_inputs())):
+    with (
+        pytest.raises(kernelgen.BadInputError, match="signal handler"),
+        signalled(lambda *_: attention(**packed_inputs())),
+    ):
         attention(**long_inputs)
     assert_attends(attention(**packed_inputs())["out"], packed_inputs())
 
 
 def test_the_command_ends_by_the_signal(tmp_path):
     (tmp_path / "spec.json").write_text(json.dumps(PACKED))
-    command = [sys.executable, "-m", "kernelgen", "run", tmp_path / "spec.json", "--device", "sim", "--shape", f"q={LONG}"]
+    command = [
+        sys.executable,
+        "-m",
+        "kernelgen",
+        "run",
+        tmp_path / "spec.json",
+        "--device",
+        "sim",
+        "--shape",
+        f"q={LONG}",
+    ]
     # A shell starts background jobs with SIGINT ignored.
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         try:
