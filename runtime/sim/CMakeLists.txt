@@ -13,6 +13,7 @@ kernelgen_library(sim OWN_FLAGS
     isa/atomic.cpp
     isa/bits.cpp
     isa/bulk_copy.cpp
+    isa/cluster.cpp
     isa/collective.cpp
     isa/comparison.cpp
     isa/control.cpp

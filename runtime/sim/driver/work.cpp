@@ -65,11 +65,18 @@ std::vector<std::byte> copy_arguments(const Program& program, void** values) {
   return arguments;
 }
 
+bool asks_for_clusters_of_one_block(const CUlaunchAttribute& attribute) {
+  if (attribute.id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return false;
+  const Extent size{attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z};
+  if (size == Extent{1, 1, 1}) return true;
+  fault(CUDA_ERROR_NOT_SUPPORTED, "the cluster is ({}), but only clusters of one block are simulated", joined(size));
+}
+
 bool is_dependent(const CUlaunchConfig& config) {
   bool dependent = false;
   for (unsigned index = 0; index < config.numAttrs; ++index) {
     const CUlaunchAttribute& attribute = (&required(config.attrs))[index];
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_IGNORE) continue;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_IGNORE || asks_for_clusters_of_one_block(attribute)) continue;
     if (attribute.id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
       fault(CUDA_ERROR_NOT_SUPPORTED, "launch attribute {} is not simulated", static_cast<int>(attribute.id));
     }

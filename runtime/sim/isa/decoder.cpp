@@ -18,7 +18,7 @@ const Opcode& find_opcode(const Decoder& decoder) {
   for (const Opcodes family :
        {arithmetic_opcodes(decoder.peek_type()), move_opcodes(), bit_opcodes(), memory_opcodes(), comparison_opcodes(),
         conversion_opcodes(), atomic_opcodes(), async_copy_opcodes(), matrix_opcodes(), collective_opcodes(),
-        control_opcodes(), mbarrier_opcodes(), warpgroup_opcodes()}) {
+        control_opcodes(), mbarrier_opcodes(), warpgroup_opcodes(), cluster_opcodes()}) {
     const auto found = std::ranges::find(family, decoder.name(), &Opcode::name);
     if (found != family.end()) return *found;
   }
@@ -90,6 +90,8 @@ const Type& Decoder::type(Names allowed) {
 Space Decoder::space() {
   if (accept("global")) return Space::kGlobal;
   if (accept("shared") || accept("shared::cta")) return Space::kShared;
+  // A cluster is one block.
+  if (target_.capability >= 90 && accept("shared::cluster")) return Space::kShared;
   if (accept("param") || accept("param::entry")) return Space::kParam;
   if (accept("local")) return Space::kLocal;
   return accept("const") ? Space::kConst : Space::kGeneric;

@@ -107,6 +107,7 @@ Opcodes atomic_opcodes();
 Opcodes async_copy_opcodes();
 Opcodes matrix_opcodes();
 Opcodes collective_opcodes();
+Opcodes cluster_opcodes();
 Opcodes control_opcodes();
 Opcodes mbarrier_opcodes();
 Opcodes warpgroup_opcodes();

@@ -1,4 +1,4 @@
-// Operations on mbarriers. There are no clusters, so a cluster's shared memory is the block's.
+// Operations on mbarriers. A cluster is one block, so its shared memory is the block's.
 
 #include "runtime/sim/fault.h"
 #include "runtime/sim/isa/memory_operands.h"

@@ -29,6 +29,11 @@ U32 lane_mask(const LaunchShape& /*shape*/, U32 thread) {
   return (kBelow ? own - 1 : 0) | (kOwn ? own : 0) | (kAbove ? ~(own | (own - 1)) : 0);
 }
 
+template <U32 kValue>
+U32 constant(const LaunchShape& /*shape*/, U32 /*thread*/) {
+  return kValue;
+}
+
 constexpr auto kSpecialRegisters = std::to_array<SpecialRegister>({
     {"%tid.x", thread_index<0>},
     {"%tid.y", thread_index<1>},
@@ -50,7 +55,22 @@ constexpr auto kSpecialRegisters = std::to_array<SpecialRegister>({
     {"%lanemask_gt", lane_mask<false, false, true>},
     {"%lanemask_ge", lane_mask<false, true, true>},
     {"%dynamic_smem_size", [](const LaunchShape& shape, U32) { return shape.dynamic_shared_bytes; }},
-    {"WARP_SZ", [](const LaunchShape&, U32) { return U32{kWarpSize}; }},
+    {"WARP_SZ", constant<kWarpSize>},
+    // Each block is a cluster of its own.
+    {"%clusterid.x", nullptr, block_index<0>},
+    {"%clusterid.y", nullptr, block_index<1>},
+    {"%clusterid.z", nullptr, block_index<2>},
+    {"%nclusterid.x", grid_size<0>},
+    {"%nclusterid.y", grid_size<1>},
+    {"%nclusterid.z", grid_size<2>},
+    {"%cluster_ctaid.x", constant<0>},
+    {"%cluster_ctaid.y", constant<0>},
+    {"%cluster_ctaid.z", constant<0>},
+    {"%cluster_nctaid.x", constant<1>},
+    {"%cluster_nctaid.y", constant<1>},
+    {"%cluster_nctaid.z", constant<1>},
+    {"%cluster_ctarank", constant<0>},
+    {"%cluster_nctarank", constant<1>},
 });
 
 }  // namespace

@@ -47,10 +47,21 @@ class KernelParser {
       kernel_.min_blocks = lexer_.take_integer();
     } else if (lexer_.accept(".maxnreg")) {
       kernel_.max_registers = lexer_.take_integer();
+    } else if (lexer_.accept(".maxclusterrank")) {
+      lexer_.take_integer();
+    } else if (lexer_.accept(".reqnctapercluster")) {
+      parse_cluster_size();
     } else if (lexer_.accept(".pragma")) {
       skip_pragma(lexer_);
-    } else {
+    } else if (!lexer_.accept(".explicitcluster")) {
       lexer_.reject_token("the kernel's body");
+    }
+  }
+
+  void parse_cluster_size() {
+    const std::array<U32, 3> size = parse_extent();
+    if (size != std::array<U32, 3>{1, 1, 1}) {
+      lexer_.reject(formatted("the cluster is ({}), but only clusters of one block are simulated", joined(size)));
     }
   }
 
