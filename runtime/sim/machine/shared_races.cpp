@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "runtime/sim/fault.h"
+#include "runtime/sim/race_warnings.h"
 
 namespace kernelgen::sim {
 
@@ -149,10 +149,11 @@ std::string SharedRaces::describe_thread(U32 thread) const {
 void SharedRaces::report_race(const Touch& touch, std::string_view verb, const Record& record,
                               std::string_view other_verb) const {
   if (record.warp * U64{kWarpSize} >= volume(shape_.block)) {
-    lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+    race_fault(touch.lane,
                "missing wait: this {} {} bytes of shared memory at offset {}, the destination of a copy, and is not "
                "ordered after a wait for the mbarrier's phase that completes it\n  the copy: {}",
                verb, touch.actor.bytes, touch.offset, program_.describe(record.instruction));
+    return;
   }
   const bool same_warp = record.warp == touch.actor.warp;
   const Mask unordered =
@@ -160,7 +161,7 @@ void SharedRaces::report_race(const Touch& touch, std::string_view verb, const R
   const Mask rivals = unordered != 0 ? unordered : record.lanes;
   const std::string other =
       rivals == 0 ? formatted("warp {}", record.warp) : describe_thread(record.warp * kWarpSize + first_of(rivals));
-  lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+  race_fault(touch.lane,
              "race in shared memory: this {} {} {} bytes at offset {}, which {} {} with no {} in between\n"
              "  the other access: {}",
              touch.actor.collective ? "warp" : "thread", verb, touch.actor.bytes, touch.offset, other, other_verb,
@@ -172,7 +173,7 @@ void SharedRaces::report_copy_in_flight(Touch touch, std::string_view verb) cons
     lane_fault(touch.lane, CUDA_ERROR_ILLEGAL_INSTRUCTION,
                "misused mbarrier at offset {}: this {} it with no mbarrier.inval before", touch.offset, verb);
   }
-  lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+  race_fault(touch.lane,
              "missing wait: this thread {} {} bytes of shared memory at offset {}, the destination of a cp.async that "
              "{} has not waited for\n  the copy: {}",
              verb, touch.actor.bytes, touch.offset, describe_thread(touch.granule.copy_thread),

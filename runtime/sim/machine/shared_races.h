@@ -106,10 +106,10 @@ class SharedRaces {
   void supersede(U32& list, const Touch& touch, const Change* change);
   void remember(U32& list, const Touch& touch, Kind kind);
   U32 new_record();
-  [[noreturn]] void report_race(const Touch& touch, std::string_view verb, const Record& record,
-                                std::string_view other_verb) const;
-  [[noreturn]] void report_copy_in_flight(Touch touch, std::string_view verb) const;
-  [[noreturn]] void report_missing_proxy_fence(const Touch& touch, std::string_view verb, const Record& write) const;
+  [[gnu::cold]] void report_race(const Touch& touch, std::string_view verb, const Record& record,
+                                 std::string_view other_verb) const;
+  [[gnu::cold]] void report_copy_in_flight(Touch touch, std::string_view verb) const;
+  [[gnu::cold]] void report_missing_proxy_fence(const Touch& touch, std::string_view verb, const Record& write) const;
   std::string describe_thread(U32 thread) const;
 
   const Program& program_;

@@ -1,7 +1,7 @@
 // The checks for what mbarriers, bulk copies and wgmma do to shared memory.
 
-#include "runtime/sim/fault.h"
 #include "runtime/sim/machine/shared_races.h"
+#include "runtime/sim/race_warnings.h"
 
 namespace kernelgen::sim {
 
@@ -52,7 +52,7 @@ void SharedRaces::check_async_reads(const Touch& write) {
   const AsyncReads::Read* read =
       async_reads_.find_rival(write.offset, write.actor.warp, write.lane, write.actor.bytes == kGranuleBytes);
   if (read == nullptr) return;
-  lane_fault(write.lane, CUDA_ERROR_LAUNCH_FAILED,
+  race_fault(write.lane,
              "{}: this thread overwrites {} bytes at offset {}, the source of an asynchronous read that warp {} {}\n"
              "  the read: {}",
              read->is_pending() ? "missing wait" : "race in shared memory", write.actor.bytes, write.offset,
@@ -73,7 +73,7 @@ void SharedRaces::free_mbarrier(U32 offset) {
 }
 
 void SharedRaces::report_missing_proxy_fence(const Touch& touch, std::string_view verb, const Record& write) const {
-  lane_fault(touch.lane, CUDA_ERROR_LAUNCH_FAILED,
+  race_fault(touch.lane,
              "missing proxy fence: the async proxy {} shared memory at offset {}, and no fence.proxy.async lies "
              "between the last write and this\n  the write: {}",
              verb, touch.offset, program_.describe(write.instruction));
