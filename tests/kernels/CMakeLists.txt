@@ -11,6 +11,8 @@ kernelgen_test(kernel
   USES kernelgen_test_rig
   LABEL kernels)
 
-add_test(NAME Hopper.Sass COMMAND ${KERNELGEN_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/sass_test.py)
-set_tests_properties(Hopper.Sass PROPERTIES LABELS kernels
-  ENVIRONMENT "XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/test-cache;KERNELGEN=$<TARGET_FILE:kernelgen_cli>")
+foreach(suite Hopper DependencyWait Paths)
+  add_test(NAME Sass.${suite} COMMAND ${KERNELGEN_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/sass_test.py ${suite})
+  set_tests_properties(Sass.${suite} PROPERTIES LABELS kernels COST 1000 TIMEOUT 1200
+    ENVIRONMENT "XDG_CACHE_HOME=${PROJECT_BINARY_DIR}/test-cache;KERNELGEN=$<TARGET_FILE:kernelgen_cli>")
+endforeach()
