@@ -1,7 +1,9 @@
 // The virtual-memory calls. A reservation is an inaccessible host mapping, and physical memory is a part of one sparse
-// file in memory, so it can be mapped anywhere, and more than once.
+// file in memory, so it can be mapped anywhere, and more than once. The host reads these addresses too, from any
+// thread, so once a part has been mapped only kernels and copies are ever kept out of it.
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,6 +11,7 @@
 #include <atomic>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "runtime/sim/driver/address_space.h"
 #include "runtime/sim/driver/entry_points.h"
@@ -67,16 +70,15 @@ struct PhysicalMemory {
     fallocate(part.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, part.offset, static_cast<off_t>(bytes));
   }
 
-  std::byte* map(void* address, U64 size, int protection) const {
-    const int flags = MAP_SHARED | (address != nullptr ? MAP_FIXED : 0);
-    void* mapped = mmap(address, size, protection, flags, part.descriptor, part.offset);
-    check_system_call(mapped != MAP_FAILED, "map physical memory");
-    return static_cast<std::byte*>(mapped);
+  bool map(U64 address, U64 size, int sharing) const {
+    return mmap(host_pointer(address), size, PROT_READ | PROT_WRITE, sharing | MAP_FIXED | MAP_NORESERVE,
+                part.descriptor, part.offset) != MAP_FAILED;
   }
 
   FilePart part;
   U64 bytes;
   std::atomic<bool> closed_to_kernels = false;
+  bool poisoned = false;  // guarded by the address space's mutex
 };
 
 namespace {
@@ -91,9 +93,9 @@ AddressRange granular_range(U64 address, U64 bytes) {
   return {address, address + bytes};
 }
 
-U64 map_nothing(void* address, U64 bytes) {
+U64 map_anonymous(void* address, U64 bytes, int protection) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address != nullptr ? MAP_FIXED : 0);
-  void* mapped = mmap(address, bytes, PROT_NONE, flags, -1, 0);
+  void* mapped = mmap(address, bytes, protection, flags, -1, 0);
   check_system_call(mapped != MAP_FAILED, "reserve addresses");
   return device_address(mapped);
 }
@@ -123,7 +125,7 @@ void reserve(CUdeviceptr* address, std::size_t bytes, std::size_t alignment, CUd
   required(address);
   const U64 slack = std::max<U64>(alignment, kGranularity);
   granular_range(slack, bytes);
-  const U64 start = map_nothing(nullptr, bytes + slack);
+  const U64 start = map_anonymous(nullptr, bytes + slack, PROT_NONE);
   const AddressRange range{round_up(start, slack), round_up(start, slack) + bytes};
   if (range.begin != start) munmap(host_pointer(start), range.begin - start);
   munmap(host_pointer(range.end), start + bytes + slack - range.end);
@@ -155,13 +157,7 @@ void create_physical(CUmemGenericAllocationHandle* handle, std::size_t bytes, co
   required(properties);
   forbid_during_capture("allocating memory");
   check_fits_in_memory(granular_range(0, bytes).size());
-  const auto memory = std::make_shared<PhysicalMemory>(bytes);
-  if (bytes <= kMaxPoisonedBytes) {
-    std::byte* view = memory->map(nullptr, bytes, PROT_READ | PROT_WRITE);
-    poison({view, bytes});
-    munmap(view, bytes);
-  }
-  required(handle) = the<PhysicalHandles>().add(memory);
+  required(handle) = the<PhysicalHandles>().add(std::make_shared<PhysicalMemory>(bytes));
 }
 
 void release_physical(CUmemGenericAllocationHandle handle) { the<PhysicalHandles>().remove(handle); }
@@ -173,7 +169,7 @@ void keep_kernels_out(CUmemGenericAllocationHandle handle) {
 void map(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGenericAllocationHandle handle,
          unsigned long long /*flags*/) {
   const AddressRange range = granular_range(address, bytes);
-  const std::shared_ptr<const PhysicalMemory> memory = the<PhysicalHandles>().get(handle);
+  const std::shared_ptr<PhysicalMemory> memory = the<PhysicalHandles>().get(handle);
   if (offset != 0 || bytes > memory->bytes) {
     fault(CUDA_ERROR_INVALID_VALUE, "cannot map {} bytes at offset {}: the offset must be 0, and there are {}", bytes,
           offset, memory->bytes);
@@ -184,7 +180,9 @@ void map(CUdeviceptr address, std::size_t bytes, std::size_t offset, CUmemGeneri
   if (std::ranges::none_of(space.reservations, holds_range) || has_mapping_in(space, range)) {
     fault(CUDA_ERROR_INVALID_VALUE, "the {} bytes at {:#x} are not reserved, or are mapped already", bytes, address);
   }
-  memory->map(host_pointer(address), bytes, PROT_NONE);
+  check_system_call(memory->map(address, bytes, MAP_SHARED), "map physical memory");
+  if (!std::exchange(memory->poisoned, true) && !memory->closed_to_kernels && bytes <= kMaxPoisonedBytes)
+    poison(range.bytes());
   space.mappings[address] = {range, memory};
 }
 
@@ -192,7 +190,7 @@ void unmap(CUdeviceptr address, std::size_t bytes) {
   auto& space = the<AddressSpace>();
   const std::lock_guard lock(space.mutex);
   for (const U64 start : mappings_covering(space, granular_range(address, bytes))) space.mappings.erase(start);
-  map_nothing(host_pointer(address), bytes);
+  map_anonymous(host_pointer(address), bytes, PROT_READ | PROT_WRITE);
 }
 
 void set_access(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* descriptions, std::size_t count) {
@@ -202,18 +200,23 @@ void set_access(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* d
   const bool accessible = descriptions->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   auto& space = the<AddressSpace>();
   const std::lock_guard lock(space.mutex);
-  const std::vector<U64> starts = mappings_covering(space, granular_range(address, bytes));
-  check_system_call(mprotect(host_pointer(address), bytes, accessible ? PROT_READ | PROT_WRITE : PROT_NONE) == 0,
-                    "set access");
-  for (const U64 start : starts) {
+  for (const U64 start : mappings_covering(space, granular_range(address, bytes))) {
     AddressSpace::Mapping& mapping = space.mappings[start];
     mapping.accessible = accessible && !mapping.memory->closed_to_kernels;
+  }
+}
+
+// What a forked child writes must not reach its parent's memory.
+void make_mappings_private() {
+  for (const auto& [address, mapping] : the<AddressSpace>().mappings) {
+    mapping.memory->map(address, mapping.range.size(), MAP_PRIVATE);
   }
 }
 
 }  // namespace
 
 void add_virtual_memory_functions(Driver& driver) {
+  pthread_atfork(nullptr, nullptr, make_mappings_private);
   driver.address_reserve = entry_point<reserve>;
   driver.address_free = entry_point<free_reservation>;
   driver.mapping_granularity = entry_point<get_granularity>;
