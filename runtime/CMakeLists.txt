@@ -6,8 +6,9 @@ kernelgen_library(runtime
     bound_call.cpp c_api.cpp call_guards.cpp call_pattern.cpp device.cpp device_program.cpp driver/driver.cpp
     engine.cpp kernel_argument.cpp kernel_loader.cpp launch_cache.cpp launch_table.cpp loaded_operator.cpp
     c_model.cpp ready_launch.cpp stored_blocks.cpp tuning_store.cpp warm_advice.cpp
-    kv/c_api.cpp kv/layer.cpp kv/mapped_range.cpp kv/page_references.cpp kv/patched_buffer.cpp kv/pool.cpp
-    kv/sequence_cache.cpp kv/step_pages.cpp kv/step_tensors.cpp kv/view.cpp
+    kv/c_api.cpp kv/call_fit.cpp kv/layer.cpp kv/mapped_range.cpp kv/page_memory.cpp kv/page_references.cpp
+    kv/patched_buffer.cpp kv/pool.cpp kv/retirement.cpp kv/sequence_cache.cpp kv/step_pages.cpp kv/step_tensors.cpp
+    kv/stream_order.cpp kv/view.cpp
   USES kernelgen_codegen kernelgen_compiler kernelgen_sim kernelgen_cuda_headers
   PRIVATE_USES kernelgen_templates)
 target_include_directories(kernelgen_runtime PUBLIC include)

@@ -11,8 +11,8 @@ struct kernelgen_kv_pool {
   std::shared_ptr<kernelgen::kv::Pool> shared;
 };
 
-struct kernelgen_kv_cache : kernelgen::kv::SequenceCache {
-  using SequenceCache::SequenceCache;
+struct kernelgen_kv_cache {
+  std::shared_ptr<kernelgen::kv::SequenceCache> shared;
 };
 
 namespace kernelgen {
@@ -61,7 +61,23 @@ std::vector<kv::Layer> read_layers(const kernelgen_kv_pool_options& options) {
   return layers;
 }
 
-kv::Pool& pool_of(kernelgen_kv_pool* pool) { return *required(pool, "pool")->shared; }
+kv::Pool& pool_of(kernelgen_kv_pool* pool) {
+  required(pool, "pool")->shared->check_process();
+  return *pool->shared;
+}
+
+kv::SequenceCache& cache_of(kernelgen_kv_cache* cache) {
+  required(cache, "cache")->shared->pool().check_process();
+  return *cache->shared;
+}
+
+// It can fail only if the driver has shut down, and then nothing is left to free.
+template <class Handle>
+void destroy(Handle* handle, void* stream) {
+  auto* const known = static_cast<CUstream>(stream);
+  if (handle != nullptr) guarded([&] { retire(std::move(handle->shared), kv::Streams(&known, 1)); });
+  delete handle;
+}
 
 // The place for a result is checked first, so that a call that is refused has done nothing.
 template <class Result, class Work>
@@ -76,11 +92,13 @@ kernelgen_status guarded_result(Result* place, std::string_view name, Work work)
 }  // namespace kernelgen
 
 using kernelgen::array_of;
+using kernelgen::cache_of;
 using kernelgen::guarded;
 using kernelgen::guarded_result;
 using kernelgen::pool_of;
 using kernelgen::read_versioned;
 using kernelgen::required;
+using kernelgen::kv::Holder;
 
 kernelgen_status kernelgen_kv_pool_create(kernelgen_context* context, const kernelgen_kv_pool_options* options,
                                           kernelgen_kv_pool** pool) {
@@ -93,7 +111,9 @@ kernelgen_status kernelgen_kv_pool_create(kernelgen_context* context, const kern
   });
 }
 
-void kernelgen_kv_pool_destroy(kernelgen_kv_pool* pool) { delete pool; }
+void kernelgen_kv_pool_destroy(kernelgen_kv_pool* pool) { kernelgen::destroy(pool, nullptr); }
+
+void kernelgen_kv_pool_destroy_on(kernelgen_kv_pool* pool, void* stream) { kernelgen::destroy(pool, stream); }
 
 kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool* pool, int32_t layer, const char* name,
                                           const kernelgen_tensor** tensor) {
@@ -115,11 +135,11 @@ kernelgen_status kernelgen_kv_pool_allocate(kernelgen_kv_pool* pool, int32_t gro
 }
 
 kernelgen_status kernelgen_kv_pool_share(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages, size_t count) {
-  return guarded([&] { pool_of(pool).share(group, array_of(pages, count, "pages")); });
+  return guarded([&] { pool_of(pool).share(group, array_of(pages, count, "pages"), Holder::kCaller); });
 }
 
 kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages, size_t count) {
-  return guarded([&] { pool_of(pool).release(group, array_of(pages, count, "pages")); });
+  return guarded([&] { pool_of(pool).release(group, array_of(pages, count, "pages"), Holder::kCaller); });
 }
 
 kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, const int32_t* from, const int32_t* to,
@@ -127,6 +147,14 @@ kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, 
   return guarded([&] {
     pool_of(pool).copy(group, array_of(from, count, "from"), array_of(to, count, "to"), static_cast<CUstream>(stream));
   });
+}
+
+kernelgen_status kernelgen_kv_pool_use_stream(kernelgen_kv_pool* pool, void* stream) {
+  return guarded([&] { pool_of(pool).use_stream(static_cast<CUstream>(stream)); });
+}
+
+kernelgen_status kernelgen_kv_pool_trim(kernelgen_kv_pool* pool, void* stream) {
+  return guarded([&] { pool_of(pool).trim(static_cast<CUstream>(stream)); });
 }
 
 kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, int32_t group, kernelgen_kv_usage* usage) {
@@ -137,55 +165,56 @@ kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool, const kernel
                                            kernelgen_kv_cache** cache) {
   return guarded([&] {
     *required(cache, "cache") = nullptr;
-    const kernelgen::DeviceScope scope(pool_of(pool).device());
-    *cache = new kernelgen_kv_cache(pool->shared, read_versioned(options, "options"));
+    *cache =
+        new kernelgen_kv_cache{kernelgen::kv::SequenceCache::create(pool_of(pool), read_versioned(options, "options"))};
   });
 }
 
-void kernelgen_kv_cache_destroy(kernelgen_kv_cache* cache) { delete cache; }
+void kernelgen_kv_cache_destroy(kernelgen_kv_cache* cache) { kernelgen::destroy(cache, nullptr); }
+
+void kernelgen_kv_cache_destroy_on(kernelgen_kv_cache* cache, void* stream) { kernelgen::destroy(cache, stream); }
 
 kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence) {
-  return guarded_result(sequence, "sequence", [&] { return required(cache, "cache")->add(); });
+  return guarded_result(sequence, "sequence", [&] { return cache_of(cache).add(); });
 }
 
 kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache* cache, int64_t sequence, int64_t* length) {
-  return guarded_result(length, "length", [&] { return required(cache, "cache")->length(sequence); });
+  return guarded_result(length, "length", [&] { return cache_of(cache).length(sequence); });
 }
 
 kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache* cache, int64_t parent, int64_t* child) {
-  return guarded_result(child, "child", [&] { return required(cache, "cache")->fork(parent); });
+  return guarded_result(child, "child", [&] { return cache_of(cache).fork(parent); });
 }
 
 kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache* cache, int64_t sequence, int64_t length) {
-  return guarded([&] { required(cache, "cache")->rewind(sequence, length); });
+  return guarded([&] { cache_of(cache).rewind(sequence, length); });
 }
 
 kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache* cache, int64_t sequence) {
-  return guarded([&] { required(cache, "cache")->remove(sequence); });
+  return guarded([&] { cache_of(cache).remove(sequence); });
 }
 
 kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache) {
-  return guarded([&] { required(cache, "cache")->clear(); });
+  return guarded([&] { cache_of(cache).clear(); });
 }
 
 kernelgen_status kernelgen_kv_cache_begin(kernelgen_kv_cache* cache, const kernelgen_kv_step* step) {
   return guarded([&] {
     const kernelgen_kv_step given = read_versioned(step, "step");
     if (given.extension_count != 0) required(given.extensions, "step.extensions");
-    required(cache, "cache")->begin(given);
+    cache_of(cache).begin(given);
   });
 }
 
 kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache* cache) {
-  return guarded([&] { required(cache, "cache")->commit(); });
+  return guarded([&] { cache_of(cache).commit(); });
 }
 
 kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache) {
-  return guarded([&] { required(cache, "cache")->abandon(); });
+  return guarded([&] { cache_of(cache).abandon(); });
 }
 
 kernelgen_status kernelgen_kv_cache_tensor(kernelgen_kv_cache* cache, int32_t layer, const char* name,
                                            const kernelgen_tensor** tensor) {
-  return guarded_result(tensor, "tensor",
-                        [&] { return required(cache, "cache")->tensor(layer, required(name, "name")); });
+  return guarded_result(tensor, "tensor", [&] { return cache_of(cache).tensor(layer, required(name, "name")); });
 }

@@ -17,17 +17,20 @@ constexpr std::int64_t kMostPageBytes = std::int64_t{1} << 40;
 constexpr std::string_view kPages = "P";
 constexpr std::string_view kStateSlots = "N";
 
-struct PagingFields {
-  std::optional<std::int64_t> page_size;
-  std::optional<std::int64_t> window;
-};
-
 template <class Op>
-PagingFields paging_fields(const Op& op) {
-  PagingFields fields;
+Paging paging_fields(const Op& op) {
+  Paging fields;
   if constexpr (requires { op.page_size; }) fields.page_size = op.page_size;
   if constexpr (requires { op.sliding_window; }) fields.window = op.sliding_window;
   return fields;
+}
+
+template <class Op>
+Convention convention_field(const Op& op) {
+  if constexpr (requires { op.state_by_value; }) return {"state_layout", op.state_by_value};
+  if constexpr (requires { op.hadamard; }) return {"hadamard", op.hadamard};
+  if constexpr (requires { op.kv_lora_rank; }) return {"kv_lora_rank", op.kv_lora_rank};
+  return {};
 }
 
 TensorFormat checked(TensorFormat format, const std::string& origin) {
@@ -69,6 +72,14 @@ void add_tensor(Layer& layer, const TensorFormat& format, const std::string& ori
 
 }  // namespace
 
+Convention convention_of(const Spec& spec) {
+  return std::visit([](const auto& op) { return convention_field(op); }, spec.op);
+}
+
+Paging paging_of(const Spec& spec) {
+  return std::visit([](const auto& op) { return paging_fields(op); }, spec.op);
+}
+
 std::string Retention::text() const {
   if (recurrent) return "the recurrent layers";
   return window == 0 ? "the full layers" : formatted("the layers with a window of {}", window);
@@ -81,7 +92,7 @@ std::int64_t TensorFormat::bytes() const {
 }
 
 Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& origin) {
-  const PagingFields fields = std::visit([](const auto& op) { return paging_fields(op); }, spec.op);
+  const Paging fields = paging_of(spec);
   if (fields.page_size && *fields.page_size != page_size) {
     refuse("{}: the operator's page_size is {}, but the pool's is {}", origin, *fields.page_size, page_size);
   }
@@ -91,6 +102,7 @@ Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& orig
     if (count != kPages && count != kStateSlots) continue;
     layer.retention.recurrent = count == kStateSlots;
     layer.tensors.push_back(format_of(tensor, origin));
+    layer.tensors.back().convention = convention_of(spec);
   }
   if (layer.tensors.empty()) refuse("{}: the operator has neither a paged cache nor a recurrent state", origin);
   return layer;

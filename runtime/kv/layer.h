@@ -3,7 +3,9 @@
 #include <kernelgen/kv.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "specs/spec.h"
@@ -19,10 +21,27 @@ struct Retention {
   std::string text() const;
 };
 
+// The spec field, if any, that changes what a cache's bytes mean but not its shape.
+struct Convention {
+  std::string_view field;
+  int value = 0;
+
+  bool operator==(const Convention&) const = default;
+};
+
+struct Paging {
+  std::optional<std::int64_t> page_size;
+  std::optional<std::int64_t> window;
+};
+
+Convention convention_of(const Spec& spec);
+Paging paging_of(const Spec& spec);
+
 struct TensorFormat {
   std::string name;
   DType dtype;
   std::vector<std::int64_t> sizes;  // of one page
+  Convention convention;
 
   std::int64_t bytes() const;
 };

@@ -4,18 +4,17 @@
 
 namespace kernelgen::kv {
 
-std::int64_t PageReferences::extent_with(std::int64_t more) const {
-  return std::max<std::int64_t>(std::ssize(counts_), used() + more);
+std::int64_t PageReferences::count(Page page) const {
+  return page >= 0 && page < std::ssize(counts_) ? counts_[page][0] + counts_[page][1] : 0;
 }
 
-Page PageReferences::take() {
-  if (holes_.empty()) {
-    counts_.push_back(1);
-    return static_cast<Page>(counts_.size() - 1);
+void PageReferences::add(std::span<const Page> pages, Holder holder) {
+  for (const Page page : pages) {
+    if (page >= std::ssize(counts_)) counts_.resize(static_cast<std::size_t>(page) + 1);
+    ++held(page, holder);
+    if (count(page) == 1) ++used_;
+    if (count(page) == 2) ++shared_;
   }
-  const Page page = holes_.extract(holes_.begin()).value();
-  counts_[page] = 1;
-  return page;
 }
 
 void PageReferences::check_used(std::span<const Page> pages) const {
@@ -24,36 +23,31 @@ void PageReferences::check_used(std::span<const Page> pages) const {
   }
 }
 
-void PageReferences::share(std::span<const Page> pages) {
-  check_used(pages);
-  for (const Page page : pages) {
-    if (++counts_[page] == 2) ++shared_;
-  }
-}
-
 // A page may be named more than once, so this rehearses the release.
-void PageReferences::check_held(std::span<const Page> pages) {
+void PageReferences::check_held(std::span<const Page> pages, Holder holder) {
   check_used(pages);
-  for (const Page page : pages) --counts_[page];
-  const auto overdrawn = std::ranges::find_if(pages, [&](Page page) { return counts_[page] < 0; });
-  for (const Page page : pages) ++counts_[page];
-  if (overdrawn != pages.end()) {
-    refuse("page {} is released {} times, but its count of references is {}", *overdrawn,
-           std::ranges::count(pages, *overdrawn), counts_[*overdrawn]);
+  for (const Page page : pages) --held(page, holder);
+  const auto overdrawn = std::ranges::find_if(pages, [&](Page page) { return held(page, holder) < 0; });
+  for (const Page page : pages) ++held(page, holder);
+  if (overdrawn == pages.end()) return;
+  if (held(*overdrawn, Holder::kCache) > 0) {
+    refuse("page {} belongs to a sequence cache, which releases it when its sequence is rewound or removed",
+           *overdrawn);
   }
+  refuse("page {} is released {} times, but its count of references is {}", *overdrawn,
+         std::ranges::count(pages, *overdrawn), count(*overdrawn));
 }
 
-void PageReferences::release(std::span<const Page> pages) {
-  check_held(pages);
+std::vector<Page> PageReferences::release(std::span<const Page> pages, Holder holder) {
+  check_held(pages, holder);
+  std::vector<Page> freed;
   for (const Page page : pages) {
-    const std::int64_t left = --counts_[page];
-    if (left == 1) --shared_;
-    if (left == 0) holes_.insert(page);
+    --held(page, holder);
+    if (count(page) == 1) --shared_;
+    if (count(page) == 0) freed.push_back(page);
   }
-  while (!counts_.empty() && counts_.back() == 0) {
-    counts_.pop_back();
-    holes_.erase(static_cast<Page>(counts_.size()));
-  }
+  used_ -= std::ssize(freed);
+  return freed;
 }
 
 }  // namespace kernelgen::kv

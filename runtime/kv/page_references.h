@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <set>
 #include <span>
 #include <vector>
 
@@ -9,27 +9,29 @@
 
 namespace kernelgen::kv {
 
-// Counts the references to a group's pages. The lowest free page goes first, so idle memory gathers at the end, where
-// it can be unmapped.
+// Each can release only the references that it took.
+enum class Holder : std::uint8_t { kCaller, kCache };
+
+// Counts the references to a group's pages.
 class PageReferences {
  public:
-  std::int64_t used() const { return std::ssize(counts_) - std::ssize(holes_); }
+  std::int64_t used() const { return used_; }
   std::int64_t shared() const { return shared_; }
-  std::int64_t count(Page page) const { return page >= 0 && page < std::ssize(counts_) ? counts_[page] : 0; }
-  // One past the last used page, once `more` have been taken.
-  std::int64_t extent_with(std::int64_t more) const;
+  std::int64_t count(Page page) const;
 
-  Page take();
+  // The pages may be free.
+  void add(std::span<const Page> pages, Holder holder);
   // These refuse all of `pages` if one is not in use, or is released more often than it is held.
   void check_used(std::span<const Page> pages) const;
-  void share(std::span<const Page> pages);
-  void release(std::span<const Page> pages);
+  // Gives the pages that have become free.
+  std::vector<Page> release(std::span<const Page> pages, Holder holder);
 
  private:
-  void check_held(std::span<const Page> pages);
+  std::int64_t& held(Page page, Holder holder) { return counts_[page][static_cast<std::size_t>(holder)]; }
+  void check_held(std::span<const Page> pages, Holder holder);
 
-  std::vector<std::int64_t> counts_;  // the last is never 0
-  std::set<Page> holes_;
+  std::vector<std::array<std::int64_t, 2>> counts_;  // by page and holder
+  std::int64_t used_ = 0;
   std::int64_t shared_ = 0;
 };
 

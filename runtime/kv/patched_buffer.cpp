@@ -42,10 +42,9 @@ PatchedBuffer::~PatchedBuffer() {
   try {
     const DeviceScope scope(device_);
     for (const Upload& upload : uploads_) {
-      if (upload.done == nullptr) continue;
-      driver_.event_synchronize(upload.done);
-      driver_.event_destroy(upload.done);
+      if (upload.done != nullptr) driver_.event_destroy(upload.done);
     }
+    for (void* memory : pinned_) driver_.host_free(memory);
     driver_.memory_free(base_);
   } catch (const Error&) {  // NOLINT(*-empty-catch): a driver that has shut down holds nothing any more
   }
@@ -67,25 +66,37 @@ void PatchedBuffer::repeat_patch(std::int64_t line) {
   destinations_.push_back(static_cast<std::int32_t>(landing_lines_ + line));
 }
 
-PatchedBuffer::Upload& PatchedBuffer::next_upload() {
+PatchedBuffer::Upload& PatchedBuffer::next_upload(std::size_t words) {
+  constexpr std::size_t kLeastWords = 1 << 14;
+  const RelaxedCapture relaxed(driver_);
   Upload& upload = uploads_[flushes_++ % kUploadsInFlight];
   driver_.check(upload.done != nullptr ? driver_.event_synchronize(upload.done)
                                        : driver_.event_create(&upload.done, CU_EVENT_DISABLE_TIMING),
                 kAction);
+  if (upload.words.size() < words) {
+    const std::size_t capacity = std::bit_ceil(std::max(words, kLeastWords));
+    void* memory = nullptr;
+    driver_.check(driver_.host_allocate(&memory, capacity * sizeof(std::int32_t), 0),
+                  "pinning memory for a step's metadata");
+    pinned_.push_back(memory);
+    upload.words = {static_cast<std::int32_t*>(memory), capacity};
+  }
   return upload;
 }
 
 void PatchedBuffer::flush(CUstream stream) {
   if (sources_.empty()) return;
   const std::int64_t moves = padded_moves(std::ssize(sources_));
-  auto& [words, done] = next_upload();
-  words.assign(2 * moves, kNoPage);
+  const std::size_t size = 2 * moves + patch_words_.size();
+  const auto [space, done] = next_upload(size);
+  const std::span words = space.first(size);
+  std::fill_n(words.begin(), 2 * moves, kNoPage);
   for (std::int64_t move = 0; move < std::ssize(sources_); ++move) {
     words[move] = sources_[move];
     words[moves + move] = static_cast<std::int32_t>(destinations_[move] - index_lines(moves));
   }
-  words.insert(words.end(), patch_words_.begin(), patch_words_.end());
-  driver_.check(driver_.copy_to_device_async(base_, words.data(), std::span(words).size_bytes(), stream), kAction);
+  std::ranges::copy(patch_words_, words.begin() + 2 * moves);
+  driver_.check(driver_.copy_to_device_async(base_, words.data(), words.size_bytes(), stream), kAction);
   driver_.check(driver_.event_record(done, stream), kAction);
   scatter(moves, stream);
 }

@@ -21,6 +21,7 @@ class PatchedBuffer {
 
   // One flush takes at most `most_patches` lines, each with at most two places.
   PatchedBuffer(const Pool& pool, std::int64_t lines, std::int64_t most_patches);
+  // The device must be idle.
   ~PatchedBuffer();
   PatchedBuffer(const PatchedBuffer&) = delete;
   PatchedBuffer& operator=(const PatchedBuffer&) = delete;
@@ -34,14 +35,14 @@ class PatchedBuffer {
   void flush(CUstream stream);
 
  private:
-  // The driver may read an upload's memory until the stream reaches it, so each is kept until its event has passed.
+  // Pinned memory, since a copy from any other may wait for the stream. It is read until its event has passed.
   struct Upload {
-    std::vector<std::int32_t> words;
+    std::span<std::int32_t> words;
     CUevent done = nullptr;
   };
   static constexpr std::size_t kUploadsInFlight = 4;
 
-  Upload& next_upload();
+  Upload& next_upload(std::size_t words);
   void scatter(std::int64_t moves, CUstream stream) const;
 
   const Driver& driver_;
@@ -55,6 +56,7 @@ class PatchedBuffer {
   std::vector<std::int32_t> sources_;  // patches, counted from 0
   std::vector<std::int32_t> destinations_;
   std::array<Upload, kUploadsInFlight> uploads_;
+  std::vector<void*> pinned_;  // outgrown pieces too, since freeing one may wait for the device
   std::size_t flushes_ = 0;
 };
 

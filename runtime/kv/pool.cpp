@@ -12,7 +12,7 @@ constexpr std::int64_t kMostBudgetBytes = std::int64_t{1} << 44;
 // A cache line of the GPU, which also satisfies every operator.
 constexpr std::int64_t kTensorAlignment = 128;
 
-// Large budgets get larger chunks, since each takes four calls into the driver.
+// Large budgets get larger chunks, since each takes five calls into the driver.
 std::int64_t chunk_bytes_for(std::int64_t budget_bytes, std::int64_t granularity) {
   constexpr std::int64_t kChunksInBudget = 1024;
   constexpr std::int64_t kMostGranules = 16;
@@ -35,12 +35,13 @@ Pool::Pool(std::shared_ptr<Engine> engine, kernelgen_device device, const std::v
       page_size_(in_range("page_size", page_size, 1, kMaxCount)),
       budget_bytes_(in_range("budget_bytes", budget_bytes, 1, kMostBudgetBytes)) {
   if (layers.empty()) refuse("a KV pool needs at least one layer");
+  free_retired(device_);
   const DeviceScope scope(device_);
+  const RelaxedCapture relaxed(*device_.driver);
   chunk_bytes_ = chunk_bytes_for(budget_bytes_, MappedRange::granularity(device_));
   form_groups(layers);
   reserve_addresses();
   place_tensors(layers);
-  for (Group& group : groups_) group.memory->grow_to(chunks_with(group, 0));
 }
 
 void Pool::form_groups(const std::vector<Layer>& layers) {
@@ -54,16 +55,16 @@ void Pool::form_groups(const std::vector<Layer>& layers) {
 
 void Pool::reserve_addresses() {
   std::int64_t least_bytes = 0;
-  for (const Group& group : groups_) least_bytes += chunks_with(group, 0) * chunk_bytes_;
+  for (const Group& group : groups_) least_bytes += round_up(group.page_bytes, chunk_bytes_);
   if (least_bytes > budget_bytes_) {
     refuse("budget_bytes is {}, but one page of each group takes {}, as memory is mapped {} bytes at a time",
            budget_bytes_, least_bytes, chunk_bytes_);
   }
-  const std::int64_t chunks = budget_bytes_ / chunk_bytes_;
+  scratch_.emplace(device_, chunk_bytes_, chunks_in_budget());
   for (Group& group : groups_) {
     const std::int64_t addressable = group.retention.recurrent ? kMaxCount : kMaxCount / page_size_;  // by int32 slots
-    group.most_pages = std::min(chunks * chunk_bytes_ / group.page_bytes, addressable);
-    group.memory = std::make_unique<MappedRange>(device_, chunk_bytes_, chunks);
+    group.most_pages = std::min(chunks_in_budget() * chunk_bytes_ / group.page_bytes, addressable);
+    group.memory = std::make_unique<PageMemory>(device_, *scratch_, group.page_bytes, group.most_pages);
   }
 }
 
@@ -75,8 +76,14 @@ void Pool::place_tensors(const std::vector<Layer>& layers) {
     for (const TensorFormat& tensor : layers[index].tensors) {
       std::vector<std::int64_t> sizes = tensor.sizes;
       sizes.insert(sizes.begin(), group.most_pages);
+      const Origin origin{.pool = this,
+                          .name = tensor.name,
+                          .role = Origin::Role::kMemory,
+                          .group = placed.group,
+                          .layer = static_cast<int>(index),
+                          .convention = tensor.convention};
       placed.tensors.try_emplace(tensor.name, tensor_device_, group.memory->address() + offsets[placed.group],
-                                 tensor.dtype, sizes, group.page_bytes);
+                                 tensor.dtype, sizes, group.page_bytes, origin);
       offsets[placed.group] += padded_bytes(tensor);
     }
   }
@@ -90,97 +97,174 @@ const NamedViews& Pool::tensors(int layer) const {
 
 Pool::Group& Pool::checked_group(int group) { return groups_[in_range("group", group, 0, group_count() - 1)]; }
 
-// Page 0 always stays mapped, so that every tensor starts at memory.
-std::int64_t Pool::chunks_with(const Group& group, std::int64_t more_pages) const {
-  return ceil_div(std::max<std::int64_t>(group.pages.extent_with(more_pages), 1) * group.page_bytes, chunk_bytes_);
+void Pool::check_process() const {
+  if (is_inherited()) refuse("the KV pool belongs to the process that this one was forked from; create one here");
 }
 
-void Pool::check_budget(std::span<const std::int64_t> counts) const {
-  const auto chunks_wanted = [&](int index) {
-    return chunks_with(groups_[index], std::min(counts[index], groups_[index].most_pages));
-  };
-  std::int64_t spare_chunks = budget_bytes_ / chunk_bytes_;
-  for (int index = 0; index < group_count(); ++index) spare_chunks -= chunks_wanted(index);
+std::optional<StreamOrder::StreamId> Pool::use_stream(CUstream stream) {
+  free_retired(device_, {&stream, 1});
+  return order_.use(device_, stream);
+}
+
+std::int64_t Pool::backed_chunks() const {
+  std::int64_t chunks = 0;
+  for (const Group& group : groups_) chunks += group.memory->backed_chunks();
+  return chunks;
+}
+
+Pool::Choices Pool::choose_within_budget(std::span<const std::int64_t> counts) const {
+  Choices choices;
+  std::int64_t spare_chunks = chunks_in_budget();
+  for (int index = 0; index < group_count(); ++index) {
+    choices.push_back(groups_[index].memory->choose(counts[index], chunks_in_budget()));
+    spare_chunks -= choices.back().chunks;
+  }
+  // Each group tries again with what the others leave it. Pages that lie across fewer chunks may still fit.
   std::vector<std::string> shortages;
+  bool all_served = true;
   for (int index = 0; index < group_count(); ++index) {
     const Group& group = groups_[index];
-    const std::int64_t chunks = std::max(chunks_with(group, 0), chunks_wanted(index) + spare_chunks);
-    const std::int64_t free = std::min(chunks * chunk_bytes_ / group.page_bytes, group.most_pages) - group.pages.used();
-    if (counts[index] > free) shortages.push_back(shortage_text(group.retention, counts[index], free));
+    const bool served = std::ssize(choices[index].pages) == counts[index];
+    if (served && spare_chunks >= 0) continue;
+    PageMemory::Choice modest = group.memory->choose(counts[index], choices[index].chunks + spare_chunks);
+    if (std::ssize(modest.pages) == counts[index]) {
+      spare_chunks += choices[index].chunks - modest.chunks;
+      choices[index] = std::move(modest);
+    } else {
+      all_served = all_served && served;
+      shortages.push_back(shortage_text(group.retention, counts[index], std::ssize(modest.pages)));
+    }
   }
-  if (shortages.empty()) return;
+  if (all_served && spare_chunks >= 0) return choices;
   fail(ErrorKind::kOutOfMemory, "the KV pool's budget of {} bytes is spent: {}", budget_bytes_,
        joined(shortages, "; "));
 }
 
-void Pool::reclaim_if_needed(std::span<const std::int64_t> counts, CUstream stream) {
-  std::int64_t chunks = 0;
-  for (int index = 0; index < group_count(); ++index) {
-    chunks += std::max(groups_[index].memory->chunks(), chunks_with(groups_[index], counts[index]));
-  }
-  if (chunks * chunk_bytes_ <= budget_bytes_) return;
-  // Queued kernels may still use pages that have been released.
-  device_.driver->check(device_.driver->stream_synchronize(stream), "waiting to unmap idle KV memory");
-  for (int index = 0; index < group_count(); ++index) {
-    groups_[index].memory->shrink_to(chunks_with(groups_[index], counts[index]));
-  }
+bool Pool::reclaim(const Choices& choices) {
+  const std::int64_t before = backed_chunks();
+  for (int index = 0; index < group_count(); ++index) groups_[index].memory->give_up_all_but(choices[index]);
+  return backed_chunks() < before;
 }
 
-void Pool::grow(std::span<const std::int64_t> counts) {
-  std::vector<std::int64_t> before;
-  before.reserve(groups_.size());
-  for (const Group& group : groups_) before.push_back(group.memory->chunks());
+void Pool::grow(const Choices& choices) {
+  std::vector<std::vector<std::int64_t>> added(groups_.size());
   int index = 0;
-  try {
-    for (; index < group_count(); ++index) groups_[index].memory->grow_to(chunks_with(groups_[index], counts[index]));
-  } catch (const Error& error) {
-    for (int grown = 0; grown <= index; ++grown) groups_[grown].memory->shrink_to(before[grown]);
+  const auto undone = [&](const Error& error) {
+    for (int grown = 0; grown <= index; ++grown) {
+      for (const std::int64_t chunk : added[grown]) groups_[grown].memory->give_up(chunk);
+    }
     const Group& group = groups_[index];
-    fail(error.kind(), "{}: {}", error.what(),
-         shortage_text(group.retention, counts[index], group.mapped_pages() - group.pages.used()));
+    return formatted(
+        "{}: {}", error.what(),
+        shortage_text(group.retention, std::ssize(choices[index].pages), group.memory->free_backed_pages()));
+  };
+  try {
+    for (; index < group_count(); ++index) groups_[index].memory->back(choices[index], added[index]);
+  } catch (const DeviceFull& error) {
+    throw DeviceFull(undone(error));
+  } catch (const Error& error) {
+    throw Error(error.kind(), undone(error));
   }
   for (index = 0; index < group_count(); ++index) {
-    if (groups_[index].memory->chunks() > before[index]) ++groups_[index].growths;
+    if (added[index].empty()) continue;
+    ++groups_[index].growths;
+    if (tensor_device_.type == KERNELGEN_DEVICE_CUDA) grow_ahead(groups_[index]);
   }
 }
 
-std::vector<std::vector<Page>> Pool::allocate(std::span<const std::int64_t> counts, CUstream stream) {
-  const std::lock_guard lock(mutex_);
-  const auto fits = [](const Group& group, std::int64_t count) {
-    return group.pages.extent_with(count) <= group.mapped_pages();
-  };
-  if (!std::ranges::equal(groups_, counts, fits)) {
-    check_budget(counts);
-    const DeviceScope scope(device_);
-    if (device_.driver->is_capturing(stream)) refuse("the KV pool cannot grow while the stream is being captured");
-    reclaim_if_needed(counts, stream);
-    grow(counts);
+// Each growth waits for the GPU, so a large group takes a little more than it needs.
+void Pool::grow_ahead(Group& group) {
+  constexpr std::int64_t kShare = 16;
+  try {
+    group.memory->back_lowest(std::min(group.memory->backed_chunks() / kShare, chunks_in_budget() - backed_chunks()));
+  } catch (const Error&) {  // NOLINT(*-empty-catch): the growth that needs the memory will report the fault
   }
+}
+
+void Pool::make_room_for(const Choices& choices, CUstream stream) {
+  const Driver& driver = *device_.driver;
+  const DeviceScope scope(device_);
+  if (driver.is_capturing(stream)) refuse("the KV pool cannot grow while the stream is being captured");
+  const RelaxedCapture relaxed(driver);
+  // Queued work may still use released pages, or read the scratch.
+  if (has_views_ || !order_.is_current(stream)) {
+    wait_for_device(driver);
+  } else {
+    driver.check(driver.stream_synchronize(stream), "waiting to grow the KV pool");
+  }
+  std::int64_t chunks = backed_chunks();
+  for (int index = 0; index < group_count(); ++index) chunks += groups_[index].memory->missing_chunks(choices[index]);
+  if (chunks > chunks_in_budget()) reclaim(choices);
+  try {
+    grow(choices);
+  } catch (const DeviceFull&) {
+    if (!reclaim(choices)) throw;
+    grow(choices);
+  }
+}
+
+std::vector<std::vector<Page>> Pool::take(std::span<const std::int64_t> counts, Holder holder, CUstream stream) {
+  const std::lock_guard lock(mutex_);
   std::vector<std::vector<Page>> pages(groups_.size());
+  const auto fits = [](const Group& group, std::int64_t count) { return count <= group.memory->free_backed_pages(); };
+  if (std::ranges::equal(groups_, counts, fits)) {
+    for (int index = 0; index < group_count(); ++index) pages[index] = groups_[index].memory->lowest(counts[index]);
+  } else {
+    Choices choices = choose_within_budget(counts);
+    make_room_for(choices, stream);
+    for (int index = 0; index < group_count(); ++index) pages[index] = std::move(choices[index].pages);
+  }
   for (int index = 0; index < group_count(); ++index) {
-    pages[index].resize(counts[index]);
-    for (Page& page : pages[index]) page = groups_[index].pages.take();
+    groups_[index].memory->take(pages[index]);
+    groups_[index].pages.add(pages[index], holder);
   }
   return pages;
+}
+
+std::vector<std::vector<Page>> Pool::allocate_for_cache(std::span<const std::int64_t> counts, CUstream stream) {
+  return take(counts, Holder::kCache, stream);
 }
 
 std::vector<Page> Pool::allocate(int group, std::int64_t count, CUstream stream) {
   std::vector<std::int64_t> counts(groups_.size());
   counts[in_range("group", group, 0, group_count() - 1)] = in_range("count", count, 0, kMaxCount);
-  return std::move(allocate(counts, stream)[group]);
+  use_stream(stream);
+  return std::move(take(counts, Holder::kCaller, stream)[group]);
 }
 
-void Pool::share(int group, std::span<const Page> pages) {
+void Pool::share(int group, std::span<const Page> pages, Holder holder) {
   const std::lock_guard lock(mutex_);
-  checked_group(group).pages.share(pages);
+  PageReferences& references = checked_group(group).pages;
+  references.check_used(pages);
+  references.add(pages, holder);
 }
 
-void Pool::release(int group, std::span<const Page> pages) {
+void Pool::release(int group, std::span<const Page> pages, Holder holder) {
   const std::lock_guard lock(mutex_);
-  checked_group(group).pages.release(pages);
+  Group& chosen = checked_group(group);
+  for (const Page page : chosen.pages.release(pages, holder)) chosen.memory->put_back(page);
+}
+
+void Pool::trim(CUstream stream) {
+  if (!use_stream(stream)) refuse("the KV pool cannot be trimmed while the stream is being captured");
+  give_up_idle_chunks();
+}
+
+bool Pool::give_up_idle_chunks() {
+  const std::lock_guard lock(mutex_);
+  const Choices in_use = choose_within_budget(std::vector<std::int64_t>(groups_.size()));
+  const auto is_lean = [](const Group& group, const PageMemory::Choice& choice) {
+    return group.memory->backed_chunks() == choice.chunks;
+  };
+  if (std::ranges::equal(groups_, in_use, is_lean)) return false;
+  const DeviceScope scope(device_);
+  const RelaxedCapture relaxed(*device_.driver);
+  wait_for_device(*device_.driver);
+  return reclaim(in_use);
 }
 
 void Pool::copy(int group, std::span<const Page> from, std::span<const Page> to, CUstream stream) {
+  use_stream(stream);
   const std::lock_guard lock(mutex_);
   const Group& chosen = checked_group(group);
   chosen.pages.check_used(from);
@@ -208,12 +292,25 @@ kernelgen_kv_usage Pool::usage(int group) const {
   for (const Group& each : group == KERNELGEN_KV_ALL_GROUPS ? all : all.subspan(group, 1)) {
     total.used_pages += each.pages.used();
     total.shared_pages += each.pages.shared();
-    total.mapped_pages += each.mapped_pages();
+    total.mapped_pages += each.pages.used() + each.memory->free_backed_pages();
     total.used_bytes += each.pages.used() * each.page_bytes;
-    total.mapped_bytes += each.memory->mapped_bytes();
+    total.mapped_bytes += each.memory->backed_chunks() * chunk_bytes_;
     total.growths += each.growths;
   }
   return total;
+}
+
+void retire_with(const Pool& pool, std::shared_ptr<const void> object, Streams streams) {
+  if (pool.is_inherited()) {
+    abandon_inherited(std::move(object));
+  } else {
+    free_unless_capturing(std::move(object), pool.device(), streams);
+  }
+}
+
+void retire(std::shared_ptr<Pool> pool, Streams streams) {
+  const Pool& retired = *pool;
+  retire_with(retired, std::move(pool), streams);
 }
 
 const kernelgen_tensor* find_view(const NamedViews& views, int layer, std::string_view name,

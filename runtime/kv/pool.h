@@ -2,10 +2,12 @@
 
 #include <kernelgen/kv.h>
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,8 +15,10 @@
 
 #include "runtime/engine.h"
 #include "runtime/kv/layer.h"
-#include "runtime/kv/mapped_range.h"
+#include "runtime/kv/page_memory.h"
 #include "runtime/kv/page_references.h"
+#include "runtime/kv/retirement.h"
+#include "runtime/kv/stream_order.h"
 #include "runtime/kv/view.h"
 
 namespace kernelgen::kv {
@@ -25,10 +29,12 @@ using NamedViews = std::map<std::string, View, std::less<>>;
 //
 // A group has one range of addresses, and a page holds that page of all its layers, side by side. So the driver's
 // granularity is paid once a group, not once a layer, and a page is copied in one piece.
-class Pool {
+class Pool : public std::enable_shared_from_this<Pool> {
  public:
   Pool(std::shared_ptr<Engine> engine, kernelgen_device device, const std::vector<Layer>& layers,
        std::int64_t page_size, std::int64_t budget_bytes);
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
 
   Engine& engine() const { return *engine_; }
   kernelgen_device tensor_device() const { return tensor_device_; }
@@ -40,12 +46,24 @@ class Pool {
   int group_of(int layer) const;
   const NamedViews& tensors(int layer) const;
 
-  // counts[g] pages of each group g, or none at all.
-  std::vector<std::vector<Page>> allocate(std::span<const std::int64_t> counts, CUstream stream);
+  // Whether this process is a forked child of the one that made the pool. Nothing else may be called then.
+  bool is_inherited() const { return fork_depth() != fork_depth_; }
+  void check_process() const;
+
+  StreamOrder& order() { return order_; }
+  std::optional<StreamOrder::StreamId> use_stream(CUstream stream);
+  // From now on another library may touch any page, on streams that the pool is not told of.
+  void note_view() { has_views_ = true; }
+
+  // For a cache: counts[g] pages of each group g, or none at all. It has called use_stream().
+  std::vector<std::vector<Page>> allocate_for_cache(std::span<const std::int64_t> counts, CUstream stream);
   std::vector<Page> allocate(int group, std::int64_t count, CUstream stream);
-  void share(int group, std::span<const Page> pages);
-  void release(int group, std::span<const Page> pages);
+  void share(int group, std::span<const Page> pages, Holder holder);
+  void release(int group, std::span<const Page> pages, Holder holder);
   void copy(int group, std::span<const Page> from, std::span<const Page> to, CUstream stream);
+  void trim(CUstream stream);
+  // Gives all idle chunks back to the device, and says whether there were any.
+  bool give_up_idle_chunks();
   std::int64_t references(int group, Page page) const;
   kernelgen_kv_usage usage(int group) const;
 
@@ -54,12 +72,11 @@ class Pool {
     Retention retention;
     std::int64_t page_bytes = 0;
     std::int64_t most_pages = 0;
-    std::unique_ptr<MappedRange> memory;
+    std::unique_ptr<PageMemory> memory;
     PageReferences pages;
     std::int64_t growths = 0;
-
-    std::int64_t mapped_pages() const { return std::min(memory->mapped_bytes() / page_bytes, most_pages); }
   };
+  using Choices = std::vector<PageMemory::Choice>;  // by group
   struct PlacedLayer {
     int group;
     NamedViews tensors;
@@ -70,10 +87,14 @@ class Pool {
   void place_tensors(const std::vector<Layer>& layers);
   Group& checked_group(int group);
 
-  std::int64_t chunks_with(const Group& group, std::int64_t more_pages) const;
-  void check_budget(std::span<const std::int64_t> counts) const;
-  void reclaim_if_needed(std::span<const std::int64_t> counts, CUstream stream);
-  void grow(std::span<const std::int64_t> counts);
+  std::int64_t chunks_in_budget() const { return budget_bytes_ / chunk_bytes_; }
+  std::int64_t backed_chunks() const;
+  std::vector<std::vector<Page>> take(std::span<const std::int64_t> counts, Holder holder, CUstream stream);
+  Choices choose_within_budget(std::span<const std::int64_t> counts) const;
+  void make_room_for(const Choices& choices, CUstream stream);
+  bool reclaim(const Choices& choices);
+  void grow(const Choices& choices);
+  void grow_ahead(Group& group);
 
   std::shared_ptr<Engine> engine_;
   kernelgen_device tensor_device_;
@@ -81,10 +102,18 @@ class Pool {
   std::int64_t page_size_;
   std::int64_t budget_bytes_;
   std::int64_t chunk_bytes_ = 0;
+  std::int64_t fork_depth_ = fork_depth();
+  std::optional<Scratch> scratch_;
   std::vector<Group> groups_;
   std::vector<PlacedLayer> layers_;
+  StreamOrder order_;
+  std::atomic<bool> has_views_ = false;
   mutable std::mutex mutex_;
 };
+
+// The only way to give up a handle, since destroying does not wait. `object` is the pool, or keeps it alive.
+void retire_with(const Pool& pool, std::shared_ptr<const void> object, Streams streams);
+void retire(std::shared_ptr<Pool> pool, Streams streams);
 
 // Refuses a name that is not among `views`, and lists their names and those of `also_known`.
 const kernelgen_tensor* find_view(const NamedViews& views, int layer, std::string_view name,

@@ -36,15 +36,24 @@ std::int64_t window_start(std::int64_t length, std::int64_t window) {
 
 }  // namespace
 
+std::shared_ptr<SequenceCache> SequenceCache::create(Pool& pool, const kernelgen_kv_cache_options& options) {
+  free_retired(pool.device());
+  const DeviceScope scope(pool.device());
+  const RelaxedCapture relaxed(*pool.device().driver);
+  try {
+    return std::make_shared<SequenceCache>(pool.shared_from_this(), options);
+  } catch (const DeviceFull&) {
+    if (!pool.give_up_idle_chunks()) throw;
+    return std::make_shared<SequenceCache>(pool.shared_from_this(), options);
+  }
+}
+
 SequenceCache::SequenceCache(std::shared_ptr<Pool> pool, const kernelgen_kv_cache_options& options)
     : pool_(std::move(pool)), options_(checked(options)), tensors_(*pool_, options_) {}
 
-SequenceCache::~SequenceCache() {
-  try {
-    if (step_) abandon();
-    clear();
-  } catch (const std::exception&) {  // NOLINT(*-empty-catch): the caller has released the cache's pages itself
-  }
+void SequenceCache::close() {
+  if (step_) abandon();
+  clear();
 }
 
 Sequence& SequenceCache::find(std::int64_t id) {
@@ -68,9 +77,12 @@ void SequenceCache::require_no_step(std::string_view action) const {
   if (step_) refuse("cannot {} while a step is open; commit or abandon it first", action);
 }
 
-StepPages& SequenceCache::open_step(std::string_view action) {
+StepPages SequenceCache::end_step(std::string_view action) {
   if (!step_) refuse("there is no open step to {}", action);
-  return *step_;
+  pool_->order().note_work_on(step_stream_);
+  StepPages step = std::move(*step_);
+  step_.reset();
+  return step;
 }
 
 Sequence& SequenceCache::new_sequence() {
@@ -88,7 +100,7 @@ void SequenceCache::truncate(Sequence& sequence, std::int64_t length) {
   for (int group = 0; group < pool_->group_count(); ++group) {
     std::vector<Page> dropped;
     sequence.lists[group].drop_from(entries_for(*pool_, group, length), dropped);
-    pool_->release(group, dropped);
+    pool_->release(group, dropped, Holder::kCache);
   }
   sequence.length = length;
   sequence.state_lost = false;
@@ -119,7 +131,7 @@ std::int64_t SequenceCache::fork(std::int64_t parent_id) {
   child.lists = parent.lists;
   for (int group = 0; group < pool_->group_count(); ++group) {
     child.lists[group].mark_unsent();
-    pool_->share(group, child.lists[group].pages());
+    pool_->share(group, child.lists[group].pages(), Holder::kCache);
   }
   return child.id;
 }
@@ -191,7 +203,8 @@ void SequenceCache::begin(const kernelgen_kv_step& step) {
 
   const DeviceScope scope(pool_->device());
   auto* const stream = static_cast<CUstream>(step.stream);
-  if (pool_->device().driver->is_capturing(stream)) {
+  const std::optional<StreamOrder::StreamId> stream_id = pool_->use_stream(stream);
+  if (!stream_id) {
     refuse("a step cannot begin while the stream is being captured; begin it first, and capture only the layers");
   }
   StepPages pages(*pool_, std::move(batch), (step.flags & KERNELGEN_KV_STEP_STATE_IN_PLACE) != 0, stream);
@@ -204,6 +217,7 @@ void SequenceCache::begin(const kernelgen_kv_step& step) {
   }
   tensors_.resize(tokens, sequences);
   step_.emplace(std::move(pages));
+  step_stream_ = *stream_id;
 }
 
 void SequenceCache::release_behind_window(int group, std::span<const Extension> batch) {
@@ -213,13 +227,12 @@ void SequenceCache::release_behind_window(int group, std::span<const Extension> 
     const std::int64_t first_kept = window_start(sequence->length - options_.rewind_margin, window);
     sequence->lists[group].drop_before(first_kept / pool_->page_size(), dropped);
   }
-  pool_->release(group, dropped);
+  pool_->release(group, dropped, Holder::kCache);
 }
 
 void SequenceCache::commit() {
   const std::lock_guard lock(mutex_);
-  StepPages step = std::move(open_step("commit"));
-  step_.reset();
+  StepPages step = end_step("commit");
   for (const Extension& extension : step.batch()) extension.sequence->length = extension.new_length();
   step.release_replaced();
   for (int group = 0; group < pool_->group_count(); ++group) {
@@ -229,14 +242,19 @@ void SequenceCache::commit() {
 
 void SequenceCache::abandon() {
   const std::lock_guard lock(mutex_);
-  StepPages step = std::move(open_step("abandon"));
-  step_.reset();
+  StepPages step = end_step("abandon");
   step.undo();
   for (int group = 0; group < pool_->group_count(); ++group) {
     if (!pool_->retention(group).recurrent || !step.state_in_place()) continue;
     for (const auto& [sequence, new_tokens] : step.batch())
       sequence->state_lost = sequence->length > 0 && new_tokens > 0;
   }
+}
+
+void retire(std::shared_ptr<SequenceCache> cache, Streams streams) {
+  const Pool& pool = cache->pool();
+  if (!pool.is_inherited()) cache->close();
+  retire_with(pool, std::move(cache), streams);
 }
 
 }  // namespace kernelgen::kv

@@ -18,11 +18,14 @@ namespace kernelgen::kv {
 // What stands behind a kernelgen_kv_cache; the members are the C functions of the same names. Thread-safe.
 class SequenceCache {
  public:
-  // The device's context must be current.
+  static std::shared_ptr<SequenceCache> create(Pool& pool, const kernelgen_kv_cache_options& options);
+
+  // For create(). The device's context must be current.
   SequenceCache(std::shared_ptr<Pool> pool, const kernelgen_kv_cache_options& options);
-  ~SequenceCache();
   SequenceCache(const SequenceCache&) = delete;
   SequenceCache& operator=(const SequenceCache&) = delete;
+
+  Pool& pool() const { return *pool_; }
 
   std::int64_t add();
   std::int64_t length(std::int64_t id);
@@ -34,6 +37,8 @@ class SequenceCache {
   void begin(const kernelgen_kv_step& step);
   void commit();
   void abandon();
+  // Gives all pages back, even those of an open step.
+  void close();
   const kernelgen_tensor* tensor(int layer, std::string_view name) const { return tensors_.find(layer, name); }
   const NamedViews& step_tensors(int layer) const { return tensors_.views(layer); }
 
@@ -47,7 +52,7 @@ class SequenceCache {
   std::vector<Extension> checked_batch(const kernelgen_kv_step& step);
   void release_behind_window(int group, std::span<const Extension> batch);
   void require_no_step(std::string_view action) const;
-  StepPages& open_step(std::string_view action);
+  StepPages end_step(std::string_view action);
 
   std::shared_ptr<Pool> pool_;
   kernelgen_kv_cache_options options_;
@@ -57,7 +62,11 @@ class SequenceCache {
   std::int64_t next_id_ = 0;
   std::int64_t begins_ = 0;
   std::optional<StepPages> step_;
+  StreamOrder::StreamId step_stream_ = 0;
   std::mutex mutex_;
 };
+
+// Its pages go back at once. Its tables are freed as a pool is.
+void retire(std::shared_ptr<SequenceCache> cache, Streams streams);
 
 }  // namespace kernelgen::kv

@@ -19,7 +19,7 @@ StepPages::StepPages(Pool& pool, std::vector<Extension> batch, bool state_in_pla
       counts[group] += entries_for(pool, group, extension.new_length()) - extension.sequence->lists[group].end();
     }
   }
-  const std::vector<std::vector<Page>> pages = pool.allocate(counts, stream);
+  const std::vector<std::vector<Page>> pages = pool.allocate_for_cache(counts, stream);
   for (int group = 0; group < pool.group_count(); ++group) hand_out(group, pages[group]);
 }
 
@@ -67,7 +67,9 @@ void StepPages::queue_copies(CUstream stream) const {
 }
 
 void StepPages::release_replaced() {
-  for (int group = 0; group < pool_.group_count(); ++group) pool_.release(group, replacements_[group].originals);
+  for (int group = 0; group < pool_.group_count(); ++group) {
+    pool_.release(group, replacements_[group].originals, Holder::kCache);
+  }
 }
 
 void StepPages::undo() {
@@ -82,7 +84,7 @@ void StepPages::undo() {
       list.drop_from(list.end() - 1, taken);
       list.append(originals[index]);
     }
-    pool_.release(group, taken);
+    pool_.release(group, taken, Holder::kCache);
   }
 }
 

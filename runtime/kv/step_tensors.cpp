@@ -1,5 +1,7 @@
 #include "runtime/kv/step_tensors.h"
 
+#include <algorithm>
+
 namespace kernelgen::kv {
 namespace {
 
@@ -8,7 +10,7 @@ constexpr std::int64_t kNoSequence = -1;
 
 }  // namespace
 
-StepTensors::StepTensors(const Pool& pool, const kernelgen_kv_cache_options& limits)
+StepTensors::StepTensors(Pool& pool, const kernelgen_kv_cache_options& limits)
     : pool_(pool),
       limits_(limits),
       table_width_(ceil_div(limits.max_length, pool.page_size())),
@@ -46,29 +48,35 @@ std::vector<StepTensors::RecurrentGroup> StepTensors::recurrent_groups() {
 }
 
 void StepTensors::make_views() {
-  const auto add = [&](int group, const char* name, const auto& array, DType dtype = DType::kInt32) {
-    views_[group].emplace(
-        name, View(pool_.tensor_device(), buffer_.address(array.first_line()), dtype, {0}, bytes_of(dtype)));
+  using Role = Origin::Role;
+  const auto origin = [&](int group, const char* name, Role role) {
+    const bool of_group = role == Role::kPages || role == Role::kStates;
+    return Origin{&pool_, this, name, role, of_group ? group : Origin::kAny};
+  };
+  const auto add = [&](int group, const char* name, Role role, const auto& array, DType dtype = DType::kInt32) {
+    views_[group].emplace(name, View(pool_.tensor_device(), buffer_.address(array.first_line()), dtype, {0},
+                                     bytes_of(dtype), origin(group, name, role)));
   };
   for (int group = 0; group < pool_.group_count(); ++group) {
-    add(group, "cu_seqlens", cu_seqlens_);
-    add(group, "cu_seqlens_q", cu_seqlens_);
-    add(group, "seq_lens", seq_lens_);
-    add(group, "positions", positions_);
+    add(group, "cu_seqlens", Role::kOffsets, cu_seqlens_);
+    add(group, "cu_seqlens_q", Role::kOffsets, cu_seqlens_);
+    add(group, "seq_lens", Role::kOther, seq_lens_);
+    add(group, "positions", Role::kOther, positions_);
   }
   for (const auto& [group, line_in_row, slot_mapping] : paged_) {
-    add(group, "slot_mapping", slot_mapping);
-    views_[group].emplace("block_table",
-                          View(pool_.tensor_device(), buffer_.address(batch_line(0) + line_in_row), DType::kInt32,
-                               {0, table_width_}, row_lines_ * PatchedBuffer::kLineBytes));
+    add(group, "slot_mapping", Role::kPages, slot_mapping);
+    views_[group].emplace("block_table", View(pool_.tensor_device(), buffer_.address(batch_line(0) + line_in_row),
+                                              DType::kInt32, {0, table_width_}, row_lines_ * PatchedBuffer::kLineBytes,
+                                              origin(group, "block_table", Role::kPages)));
   }
   for (const auto& [group, state_indices, has_state] : recurrent_) {
-    add(group, "state_indices", state_indices);
-    add(group, "has_state", has_state, DType::kBool);
+    add(group, "state_indices", Role::kStates, state_indices);
+    add(group, "has_state", Role::kOther, has_state, DType::kBool);
   }
 }
 
 void StepTensors::resize(std::int64_t tokens, std::int64_t sequences) {
+  padded_tokens_ = tokens;
   for (NamedViews& views : views_) {
     for (auto& [text, view] : views) {
       const std::string_view name = text;
@@ -82,6 +90,10 @@ const kernelgen_tensor* StepTensors::find(int layer, std::string_view name) cons
   const NamedViews& of_step = views(layer);
   if (const auto found = of_step.find(name); found != of_step.end()) return found->second.get();
   return find_view(pool_.tensors(layer), layer, name, of_step);
+}
+
+bool StepTensors::has_tensor(std::string_view name) const {
+  return std::ranges::any_of(views_, [&](const NamedViews& views) { return views.contains(name); });
 }
 
 template <class Action>
@@ -98,13 +110,15 @@ void StepTensors::for_each_array(Action action) {
 
 void StepTensors::fill_arrays(std::span<const Extension> batch) {
   for_each_array([](auto& array) { array.restart(); });
-  std::int64_t tokens = 0;
+  own_tokens_ = 0;
+  starts_a_sequence_ = false;
   for (const Extension& extension : batch) {
-    cu_seqlens_.push(tokens);
-    tokens += extension.new_tokens;
+    cu_seqlens_.push(own_tokens_);
+    own_tokens_ += extension.new_tokens;
+    if (extension.sequence->length == 0 && extension.new_tokens > 0) starts_a_sequence_ = true;
     add_to_arrays(extension);
   }
-  cu_seqlens_.pad_with(static_cast<std::int32_t>(tokens));
+  cu_seqlens_.pad_with(static_cast<std::int32_t>(own_tokens_));
 }
 
 void StepTensors::add_to_arrays(const Extension& extension) {

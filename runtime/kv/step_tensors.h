@@ -18,13 +18,19 @@ namespace kernelgen::kv {
 // its place, it patches the home row and copies that on the device. So the host never resends a long table.
 class StepTensors {
  public:
-  StepTensors(const Pool& pool, const kernelgen_kv_cache_options& limits);
+  StepTensors(Pool& pool, const kernelgen_kv_cache_options& limits);
 
   // The sequences have the step's pages, and their old lengths.
   void upload(std::span<const Extension> batch, CUstream stream);
   void resize(std::int64_t tokens, std::int64_t sequences);
   const NamedViews& views(int layer) const { return views_[pool_.group_of(layer)]; }
   const kernelgen_tensor* find(int layer, std::string_view name) const;
+  bool has_tensor(std::string_view name) const;
+
+  // Of the last step.
+  std::int64_t own_tokens() const { return own_tokens_; }
+  std::int64_t padded_tokens() const { return padded_tokens_; }
+  bool starts_a_sequence() const { return starts_a_sequence_; }
 
  private:
   struct PagedGroup {
@@ -57,7 +63,7 @@ class StepTensors {
   void patch_table(const Sequence& sequence, const PagedGroup& paged, std::int64_t row);
   void take_row(Sequence& sequence, std::int64_t row, CUstream stream);
 
-  const Pool& pool_;
+  Pool& pool_;
   kernelgen_kv_cache_options limits_;
   std::int64_t table_width_;
   // These two count up while the members below are made.
@@ -71,6 +77,9 @@ class StepTensors {
   PatchedBuffer buffer_;
   std::vector<std::int64_t> row_holders_;  // sequences' ids
   std::vector<NamedViews> views_;          // by group
+  std::int64_t own_tokens_ = 0;
+  std::int64_t padded_tokens_ = 0;
+  bool starts_a_sequence_ = false;
 };
 
 }  // namespace kernelgen::kv

@@ -7,7 +7,7 @@
 namespace kernelgen::kv {
 
 View::View(kernelgen_device device, std::uint64_t address, DType dtype, std::vector<std::int64_t> sizes,
-           std::int64_t entry_bytes)
+           std::int64_t entry_bytes, Origin origin)
     : sizes_(std::move(sizes)),
       strides_(sizes_.size(), 1),
       tensor_{.data = reinterpret_cast<void*>(address),  // NOLINT(*-no-int-to-ptr)
@@ -15,7 +15,8 @@ View::View(kernelgen_device device, std::uint64_t address, DType dtype, std::vec
               .ndim = static_cast<std::int32_t>(sizes_.size()),
               .dtype = dlpack_dtype(dtype),
               .shape = sizes_.data(),
-              .strides = strides_.data()} {
+              .strides = strides_.data()},
+      origin_(std::move(origin)) {
   for (std::size_t dimension = sizes_.size() - 1; dimension > 1; --dimension) {
     strides_[dimension - 1] = strides_[dimension] * sizes_[dimension];
   }

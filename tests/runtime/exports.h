@@ -14,6 +14,7 @@ kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache*);
 kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache*);
 kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool*, const kernelgen_kv_cache_options*, kernelgen_kv_cache**);
 void kernelgen_kv_cache_destroy(kernelgen_kv_cache*);
+void kernelgen_kv_cache_destroy_on(kernelgen_kv_cache*, void*);
 kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache*, int64_t, int64_t*);
 kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache*, int64_t, int64_t*);
 kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache*, int64_t);
@@ -23,11 +24,14 @@ kernelgen_status kernelgen_kv_pool_allocate(kernelgen_kv_pool*, int32_t, int32_t
 kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool*, int32_t, const int32_t*, const int32_t*, size_t, void*);
 kernelgen_status kernelgen_kv_pool_create(kernelgen_context*, const kernelgen_kv_pool_options*, kernelgen_kv_pool**);
 void kernelgen_kv_pool_destroy(kernelgen_kv_pool*);
+void kernelgen_kv_pool_destroy_on(kernelgen_kv_pool*, void*);
 kernelgen_status kernelgen_kv_pool_group(kernelgen_kv_pool*, int32_t, int32_t*);
 kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool*, int32_t, const int32_t*, size_t);
 kernelgen_status kernelgen_kv_pool_share(kernelgen_kv_pool*, int32_t, const int32_t*, size_t);
 kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool*, int32_t, const char*, const kernelgen_tensor**);
+kernelgen_status kernelgen_kv_pool_trim(kernelgen_kv_pool*, void*);
 kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool*, int32_t, kernelgen_kv_usage*);
+kernelgen_status kernelgen_kv_pool_use_stream(kernelgen_kv_pool*, void*);
 const char* kernelgen_last_error(void);
 kernelgen_status kernelgen_launch(kernelgen_operator*, const kernelgen_call*);
 kernelgen_status kernelgen_model_specs(const char*, size_t, const kernelgen_model_options*, kernelgen_spec_callback,

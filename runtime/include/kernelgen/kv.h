@@ -1,8 +1,8 @@
 /* kernelgen's KV memory: a pool that owns pages, and a sequence cache that gives them meaning.
  *
- * The rules at the top of kernelgen.h hold. A call that fails changes no page and no sequence. A page that is released
- * may be handed out again at once, so all work on a pool belongs on one stream, or on streams that the caller orders.
- * That work must have finished before the pool or a cache is destroyed. */
+ * The rules at the top of kernelgen.h hold. A call that fails changes no page and no sequence. A pool works on one
+ * stream at a time: a call that names another than the last first waits for the device. A forked child is refused its
+ * parent's pools and caches, and may only destroy them. */
 #ifndef KERNELGEN_KV_H
 #define KERNELGEN_KV_H
 
@@ -51,27 +51,32 @@ typedef struct kernelgen_kv_pool_options {
   int64_t budget_bytes; /* the most memory that all groups together may map */
 } kernelgen_kv_pool_options;
 
-/* Reserves addresses for the whole budget, and maps memory for one page of each group. */
+/* Reserves addresses for the whole budget, maps memory for one page of each group, and puts scratch memory behind the
+ * rest. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_create(kernelgen_context* context,
                                                         const kernelgen_kv_pool_options* options,
                                                         kernelgen_kv_pool** pool);
 
-/* Its caches go on working until they are destroyed. */
+/* Its caches go on working until they are destroyed. Destroying either waits for the device before it frees memory.
+ * While a blocking stream is being captured, that is put off until a later call on any pool of the device. */
 KERNELGEN_API void kernelgen_kv_pool_destroy(kernelgen_kv_pool* pool);
 
+/* Also puts it off while `stream` is being captured: CUDA tells of a non-blocking stream only if it is named. */
+KERNELGEN_API void kernelgen_kv_pool_destroy_on(kernelgen_kv_pool* pool, void* stream);
+
 /* A layer's tensor, for kernelgen_launch. It belongs to the pool and never changes. Its first dimension counts every
- * page that the budget could hold; only allocated pages may be touched. */
+ * page that the budget could hold; those that are not allocated can be touched, but keep nothing. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool* pool, int32_t layer, const char* name,
                                                         const kernelgen_tensor** tensor);
 
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_group(kernelgen_kv_pool* pool, int32_t layer, int32_t* group);
 
-/* Writes the numbers of `count` pages, which hold any bits and have one reference each. It grows the pool if it must.
- * It waits for `stream` only if it has to take idle memory from another group. Not for use during stream capture. */
+/* Writes the numbers of `count` pages, which are not cleared and have one reference each. If it must grow the pool, it
+ * waits for `stream`, and is refused while that is being captured. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_allocate(kernelgen_kv_pool* pool, int32_t group, int32_t* pages,
                                                           size_t count, void* stream);
 
-/* These add and drop a reference to each page. A page with none is free. Leave a cache's references to the cache. */
+/* These add and drop a reference to each page. A page with none is free. Dropping a cache's reference is refused. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_share(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages,
                                                        size_t count);
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool* pool, int32_t group, const int32_t* pages,
@@ -80,6 +85,14 @@ KERNELGEN_API kernelgen_status kernelgen_kv_pool_release(kernelgen_kv_pool* pool
 /* Queues copies of page from[i] to page to[i], in order, for all layers of the group. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_copy(kernelgen_kv_pool* pool, int32_t group, const int32_t* from,
                                                       const int32_t* to, size_t count, void* stream);
+
+/* Orders what is queued on `stream` from now on after the pool's earlier work. Allocating, copying and beginning a step
+ * do so themselves; call it before you launch on the pool's tensors on a stream other than theirs. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_use_stream(kernelgen_kv_pool* pool, void* stream);
+
+/* Gives the memory that no used page touches back to the device. It waits for the device if there is any, and is
+ * refused while `stream` is being captured. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_trim(kernelgen_kv_pool* pool, void* stream);
 
 typedef struct kernelgen_kv_usage {
   size_t struct_size;
@@ -115,8 +128,9 @@ KERNELGEN_API kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool
                                                          const kernelgen_kv_cache_options* options,
                                                          kernelgen_kv_cache** cache);
 
-/* Gives its pages back to the pool. */
+/* These give its pages back to the pool at once, and free its tables as a pool's memory is freed. */
 KERNELGEN_API void kernelgen_kv_cache_destroy(kernelgen_kv_cache* cache);
+KERNELGEN_API void kernelgen_kv_cache_destroy_on(kernelgen_kv_cache* cache, void* stream);
 
 /* Adds an empty sequence. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence);

@@ -69,6 +69,8 @@ class KvPool {
     if (from.size() != to.size()) throw Exception(KERNELGEN_BAD_INPUT, "`from` and `to` must have as many pages");
     detail::check(kernelgen_kv_pool_copy(get(), group, from.data(), to.data(), from.size(), stream));
   }
+  void use_stream(void* stream) const { detail::check(kernelgen_kv_pool_use_stream(get(), stream)); }
+  void trim(void* stream) const { detail::check(kernelgen_kv_pool_trim(get(), stream)); }
 
   kernelgen_kv_usage usage(std::int32_t group = KERNELGEN_KV_ALL_GROUPS) const {
     kernelgen_kv_usage found{};
@@ -76,6 +78,9 @@ class KvPool {
     detail::check(kernelgen_kv_pool_usage(get(), group, &found));
     return found;
   }
+
+  // In place of the destructor, while `stream` may be capturing.
+  void destroy_on(void* stream) { kernelgen_kv_pool_destroy_on(handle_.release(), stream); }
 
   kernelgen_kv_pool* get() const { return handle_.get(); }
 
@@ -136,6 +141,9 @@ class KvCache {
   }
   // Lets a call read {{"q", q}, cache.argument(layer, "k_cache"), ...}.
   kernelgen_argument argument(std::int32_t layer, const char* name) const { return {name, tensor(layer, name)}; }
+
+  // In place of the destructor, while `stream` may be capturing.
+  void destroy_on(void* stream) { kernelgen_kv_cache_destroy_on(handle_.release(), stream); }
 
   kernelgen_kv_cache* get() const { return handle_.get(); }
 

@@ -1,10 +1,13 @@
+import gc
+import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from kernelgen import _native
 from kernelgen._context import Context, native_context
-from kernelgen._devices import parse_device
+from kernelgen._devices import CUDA, parse_device
 from kernelgen._errors import BadInputError
 from kernelgen._frameworks import DTYPE_NAMES
 from kernelgen._operator import Operator
@@ -64,7 +67,7 @@ class KvPool(LayerTensors):
 
     A layer is the operator that reads its cache, a pair of an `mla` and its `dsa_index`, or a KvLayer. Layers of the
     same kind and window form a group, and a page number means that page in each of them. Work on a GPU is queued on the
-    current stream, and all work on a pool belongs on one.
+    current stream. When that is another than the last time, the pool first waits for the GPU.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class KvPool(LayerTensors):
         self._gate = Gate()
         self._token = new_token(self._device)
         self._tensors = [self._wrapped(self._own.views(layer), self._gate) for layer in range(len(described))]
+        _pools.add(self)
 
     @property
     def _own(self) -> _native.Pool:
@@ -95,7 +99,7 @@ class KvPool(LayerTensors):
         return self._own.group(layer)
 
     def allocate(self, group: int, count: int) -> list[int]:
-        """Pages that hold any bits, and have one reference each."""
+        """Pages that are not cleared, and have one reference each."""
         if count < 0:
             raise BadInputError(f"the count of pages is {count}, but must be at least 0")
         with ordered_stream(self._device) as stream:
@@ -112,11 +116,46 @@ class KvPool(LayerTensors):
         with ordered_stream(self._device) as stream:
             self._own.copy(group, sources, destinations, stream)
 
+    def use_stream(self) -> None:
+        """Orders the current stream after the pool's work, for what the pool cannot see, such as a graph's replay."""
+        self._own.use_stream(current_stream(self._device))
+
+    def trim(self) -> None:
+        """Gives the memory that no used page touches back to the device."""
+        self._own.trim(current_stream(self._device))
+
     def usage(self, group: int | None = None) -> KvUsage:
         return KvUsage(*self._own.usage(ALL_GROUPS if group is None else group))
 
     def _wrapped(self, views: dict[str, _native.View], gate: Gate) -> dict[str, Tensor]:
         return {name: Tensor(view, self._device, self._token, gate) for name, view in views.items()}
+
+
+_pools: "weakref.WeakSet[KvPool]" = weakref.WeakSet()
+
+
+def free_idle_memory(device_type: int, ordinal: int) -> None:
+    """The extension calls this when a device is full, and then tries once more."""
+    gc.collect()
+    for pool in list(_pools):
+        if pool._device == (device_type, ordinal) and pool._gate.refusal is None:
+            pool.trim()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+    if device_type == CUDA and (cupy := sys.modules.get("cupy")):
+        with cupy.cuda.Device(ordinal):
+            cupy.get_default_memory_pool().free_all_blocks()
+
+
+def streams_that_may_capture(ordinal: int) -> list[int]:
+    """The extension asks this when it frees a pool or a cache, which may be in another thread than a capture's."""
+    streams = []
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        candidates = torch.cuda.current_stream(ordinal), torch.cuda.graph.default_capture_stream
+        streams += [each.cuda_stream for each in candidates if each is not None and each.device.index == ordinal]
+    if cupy := sys.modules.get("cupy"):
+        streams.append(cupy.cuda.get_current_stream(ordinal).ptr)
+    return streams
 
 
 def native_layer(index: int, layer: object) -> Any:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 from kernelgen import _native
-from kernelgen._devices import Device
+from kernelgen._devices import CUDA, Device
 from kernelgen._errors import BadInputError
 
 # A traced graph names a tensor by number, so that PyTorch never copies memory that is only reserved.
@@ -29,7 +29,7 @@ _gates: "weakref.WeakSet[Gate]" = weakref.WeakSet()
 
 
 def _close_gates() -> None:
-    """A pool's memory is shared with a forked child, but its bookkeeping is copied."""
+    """A forked child cannot use its parent's GPU, and may find a pool's locks held."""
     for gate in _gates:
         gate.refusal = "belongs to the process that this one was forked from; create a KvPool here"
 
@@ -41,7 +41,7 @@ class Tensor:
     """A tensor of a KV pool or a sequence cache, which it keeps alive.
 
     Pass it to a call as it is, and it follows each step's sizes. `torch.from_dlpack` gives a view of its present sizes.
-    Of a pool's tensor, touch only allocated pages: the others have no memory behind them.
+    The pages that are not allocated can be read and written too, but keep nothing.
     """
 
     def __init__(self, view: _native.View, device: Device, token: Any, gate: Gate) -> None:
@@ -59,8 +59,10 @@ class Tensor:
         return self._view.shape()
 
     def __dlpack__(self, **options: Any) -> Any:
-        # All work on a pool is on one stream, so there is none to wait for.
-        options.pop("stream", None)
+        # DLPack's numbers for the default streams are the driver's handles of them, and -1 asks for no ordering.
+        stream = options.pop("stream", None) or 0
+        if self._device.type == CUDA and stream != -1:
+            self._view.use_stream(stream)
         return self._view.exported().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

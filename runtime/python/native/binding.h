@@ -13,6 +13,10 @@
 
 #include "runtime/loaded_operator.h"
 
+namespace kernelgen::kv {
+struct Origin;
+}
+
 namespace kernelgen::python {
 
 namespace nb = nanobind;
@@ -31,6 +35,7 @@ struct Operator {
 struct View {
   const kernelgen_tensor* tensor;
   std::shared_ptr<const void> owner;
+  const kv::Origin* origin;
 };
 
 inline kernelgen_device device_from(DeviceId id) { return {id.first, id.second}; }

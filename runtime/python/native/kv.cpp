@@ -15,6 +15,7 @@
 #include "runtime/kv/sequence_cache.h"
 #include "runtime/python/native/binding.h"
 #include "runtime/python/native/gil.h"
+#include "runtime/python/native/pooled_call.h"
 
 namespace kernelgen::python {
 namespace {
@@ -33,20 +34,55 @@ struct Cache {
   std::shared_ptr<kv::SequenceCache> shared;
 };
 
-// Python frees an object at a time that its user does not choose, so the kernels that use it may still be queued.
-template <class Memory>
-std::shared_ptr<Memory> freed_when_idle(Memory* memory, Device device) {
-  return {memory, [device](Memory* unused) {
-            const std::unique_ptr<Memory> owned(unused);
-            if (device.driver->is_simulator()) return;
+nb::object package_function(const char* name) { return nb::module_::import_("kernelgen._kv_pool").attr(name); }
+
+// This runs inside the garbage collector, with an exception on its way or with the interpreter half gone.
+std::vector<CUstream> streams_that_may_capture(const kv::Pool& pool) {
+  const kernelgen_device device = pool.tensor_device();
+  std::vector<CUstream> streams;
+  if (device.type != KERNELGEN_DEVICE_CUDA || pool.is_inherited()) return streams;
+  const nb::error_scope kept;
+  try {
+    for (const nb::handle stream : package_function("streams_that_may_capture")(device.index)) {
+      streams.push_back(stream_from(nb::cast<std::uintptr_t>(stream)));
+    }
+  } catch (const std::exception&) {  // NOLINT(*-empty-catch): nothing captures while Python ends
+  }
+  return streams;
+}
+
+kv::Pool& pool_of(kv::Pool& pool) { return pool; }
+kv::Pool& pool_of(const kv::SequenceCache& cache) { return cache.pool(); }
+
+// The handle that Python's objects share, views included. Only they hold it, so it always goes under the GIL.
+template <class Object>
+std::shared_ptr<Object> handle_of(std::shared_ptr<Object> object) {
+  Object* const address = object.get();
+  return {address, [object = std::move(object)](Object* unused) mutable {
+            const std::vector<CUstream> streams = streams_that_may_capture(pool_of(*unused));
+            const GilReleased released;
             try {
-              std::optional<GilReleased> released;
-              if (holds_gil()) released.emplace();
-              const DeviceScope scope(device);
-              device.driver->context_synchronize();
-            } catch (const Error&) {  // NOLINT(*-empty-catch): a device that has failed runs nothing
+              retire(std::move(object), streams);
+            } catch (const Error&) {  // NOLINT(*-empty-catch): a driver that has shut down holds nothing any more
             }
           }};
+}
+
+// The pool has reclaimed its own idle memory before it fails, but only Python can reach the rest of the process's.
+template <class Work>
+auto making_room(kernelgen_device device, Work work) {
+  try {
+    return without_gil(work);
+  } catch (const kv::DeviceFull&) {
+    package_function("free_idle_memory")(device.type, device.index);
+  }
+  return without_gil(work);
+}
+
+void use_stream(kv::Pool& pool, CUstream stream) {
+  if (pool.order().is_current(stream)) return;
+  pool.check_process();
+  without_gil([&] { pool.use_stream(stream); });
 }
 
 kv::Layer layer_from(const ReadLayer& read, Integer page_size, const std::string& origin) {
@@ -78,19 +114,16 @@ Pool create_pool(const Context& context, DeviceId id, const std::vector<std::var
     const std::string origin = formatted("layers[{}]", layers.size());
     layers.push_back(std::visit([&](const auto& layer) { return layer_from(layer, page_size, origin); }, either));
   }
-  return without_gil([&] {
-    auto* const pool = new kv::Pool(context.engine, device_from(id), layers, page_size, budget_bytes);
-    return Pool{freed_when_idle(pool, pool->device())};
-  });
+  const kernelgen_device device = device_from(id);
+  return {handle_of(making_room(
+      device, [&] { return std::make_shared<kv::Pool>(context.engine, device, layers, page_size, budget_bytes); }))};
 }
 
 Cache create_cache(const Pool& pool, Integer sequences, Integer length, Integer step_tokens, Integer step_sequences,
                    Integer rewind_margin) {
   const kernelgen_kv_cache_options options{0, sequences, length, step_tokens, step_sequences, rewind_margin};
-  return without_gil([&] {
-    const DeviceScope scope(pool.shared->device());
-    return Cache{freed_when_idle(new kv::SequenceCache(pool.shared, options), pool.shared->device())};
-  });
+  return {handle_of(
+      making_room(pool.shared->tensor_device(), [&] { return kv::SequenceCache::create(*pool.shared, options); }))};
 }
 
 void begin(const Cache& cache, const std::vector<std::pair<Integer, Integer>>& batch, std::uintptr_t stream,
@@ -104,7 +137,7 @@ void begin(const Cache& cache, const std::vector<std::pair<Integer, Integer>>& b
                                .padded_tokens = padded_tokens,
                                .padded_sequences = padded_sequences,
                                .flags = state_in_place ? std::uint64_t{KERNELGEN_KV_STEP_STATE_IN_PLACE} : 0};
-  without_gil([&] { cache.shared->begin(step); });
+  making_room(cache.shared->pool().tensor_device(), [&] { cache.shared->begin(step); });
 }
 
 template <class Result, class... Arguments>
@@ -114,14 +147,15 @@ auto cache_method(Result (kv::SequenceCache::*method)(Arguments...)) {
   };
 }
 
-auto reference_method(void (kv::Pool::*method)(int, std::span<const kv::Page>)) {
+auto reference_method(void (kv::Pool::*method)(int, std::span<const kv::Page>, kv::Holder)) {
   return [method](const Pool& pool, int group, const Pages& pages) {
-    without_gil([&] { (*pool.shared.*method)(group, pages); });
+    without_gil([&] { (*pool.shared.*method)(group, pages, kv::Holder::kCaller); });
   };
 }
 
 Pages allocate(const Pool& pool, int group, Integer count, std::uintptr_t stream) {
-  return without_gil([&] { return pool.shared->allocate(group, count, stream_from(stream)); });
+  return making_room(pool.shared->tensor_device(),
+                     [&] { return pool.shared->allocate(group, count, stream_from(stream)); });
 }
 
 void copy(const Pool& pool, int group, const Pages& from, const Pages& to, std::uintptr_t stream) {
@@ -137,12 +171,13 @@ nb::tuple usage(const Pool& pool, int group) {
 
 nb::dict views_of(const kv::NamedViews& named, const std::shared_ptr<const void>& owner) {
   nb::dict views;
-  for (const auto& [name, view] : named) views[name.c_str()] = View{view.get(), owner};
+  for (const auto& [name, view] : named) views[name.c_str()] = View{view.get(), owner, &view.origin()};
   return views;
 }
 
 // An object with __dlpack__, of the view's present sizes.
 nb::ndarray<nb::array_api> exported(const View& view) {
+  if (view.origin->role == kv::Origin::Role::kMemory) view.origin->pool->note_view();
   const kernelgen_tensor& tensor = *view.tensor;
   const std::vector<std::size_t> shape(tensor.shape, tensor.shape + tensor.ndim);
   return {tensor.data,        shape.size(),       shape.data(),
@@ -152,10 +187,20 @@ nb::ndarray<nb::array_api> exported(const View& view) {
 
 }  // namespace
 
+void PooledCall::use_stream(const kernelgen_call& call) const {
+  kv::Pool& pool = *arguments_[0].origin->pool;
+  const kernelgen_device first = call.arguments[0].tensor->device;
+  // The launch refuses a mix of devices, and the stream is then not one of the pool's.
+  if (first.type != pool.tensor_device().type || first.index != pool.tensor_device().index) return;
+  python::use_stream(pool, static_cast<CUstream>(call.stream));
+}
+
 void bind_kv(nb::module_& module) {
   nb::class_<View>(module, "View")
       .def("shape", [](const View& view) { return tuple_of(view.tensor->shape, view.tensor->ndim); })
       .def("dtype", [](const View& view) { return text_of(name_of(dtype_from_dlpack(view.tensor->dtype).value())); })
+      .def("use_stream",
+           [](const View& view, std::uintptr_t stream) { use_stream(*view.origin->pool, stream_from(stream)); })
       .def("exported", &exported);
 
   nb::class_<Pool>(module, "Pool")
@@ -166,6 +211,9 @@ void bind_kv(nb::module_& module) {
       .def("share", reference_method(&kv::Pool::share))
       .def("release", reference_method(&kv::Pool::release))
       .def("copy", &copy)
+      .def("use_stream", [](const Pool& pool, std::uintptr_t stream) { use_stream(*pool.shared, stream_from(stream)); })
+      .def("trim", [](const Pool& pool,
+                      std::uintptr_t stream) { without_gil([&] { pool.shared->trim(stream_from(stream)); }); })
       .def("usage", &usage);
 
   nb::class_<Cache>(module, "Cache")

@@ -1,6 +1,8 @@
 kernelgen_library(test_kv_fixture SOURCES fixture.cpp USES kernelgen_test_rig)
 
-kernelgen_test(kv SOURCES cache_test.cpp pool_test.cpp random_operations_test.cpp USES kernelgen_test_kv_fixture)
+kernelgen_test(kv
+  SOURCES cache_test.cpp memory_test.cpp pool_test.cpp random_operations_test.cpp streams_test.cpp
+  USES kernelgen_test_kv_fixture)
 kernelgen_test(kv_model SOURCES dsa_model_test.cpp mixed_model_test.cpp USES kernelgen_test_kv_fixture LABEL kernels)
 
 # The examples see only the public headers. They run on the simulator, and their CUDA half is compiled but not linked.

@@ -106,7 +106,8 @@ TEST_F(KvCacheTest, ADecodeStepCostsTheSameAtAnyLength) {
     }
     EXPECT_EQ(taps().upload.calls, 40);
     EXPECT_EQ(taps().launch.calls, 40);
-    EXPECT_EQ(taps().stream_wait.calls, 0);
+    EXPECT_EQ(taps().waits(), 0);
+    EXPECT_EQ(taps().unpinned_bytes, 0);
     return std::pair(taps().uploaded_bytes, taps().device_copy.calls);
   };
   const auto long_context = cost_at(100 * 1024);
@@ -117,13 +118,13 @@ TEST_F(KvCacheTest, ADecodeStepCostsTheSameAtAnyLength) {
 TEST_F(KvCacheTest, AbandoningKeepsAStateUnlessItWasUpdatedInPlace) {
   const KvPool pool(context, device, {recurrent()}, 1, kGranule);
   const KvCache cache(pool, kSmall);
-  const auto state = [&]() -> std::int32_t& {
-    return element(cache.tensor(0, "value"), element(cache.tensor(0, "state_indices"), 0));
-  };
+  const auto slot = [&] { return element(cache.tensor(0, "state_indices"), 0); };
+  const auto state = [&] { return element(cache.tensor(0, "value"), slot()); };
   const std::int64_t sequence = add_with(cache, 5);
-  state() = 5;
+  set_element(cache.tensor(0, "value"), slot(), 0, 5);
   cache.begin({{sequence, 1}});
-  EXPECT_EQ(state()++, 5);
+  EXPECT_EQ(state(), 5);
+  set_element(cache.tensor(0, "value"), slot(), 0, 6);
   cache.abandon();
 
   taps() = {};
@@ -211,8 +212,8 @@ TEST_F(KvCacheTest, RefusesWrongStepsAndChangesNothing) {
 TEST_F(KvCacheTest, RefusesToBeginOrGrowDuringCapture) {
   const KvPool pool(context, device, {paged(4, 0, kGranule)}, 4, 2 * kGranule);
   const KvCache cache(pool, kSmall);
-  const DeviceScope scope(simulated());
-  const harness::Stream stream(*simulated().driver);
+  const DeviceScope scope(tapped());
+  const harness::Stream stream(*tapped().driver);
   const CapturedGraph graph(stream, [&] {
     EXPECT_REFUSED(cache.begin({}, {.stream = stream.get()}), "while the stream is being captured");
     EXPECT_REFUSED(pool.allocate(0, 2, stream.get()), "while the stream is being captured");

@@ -72,7 +72,7 @@ class DsaModel : public KvTest {
       options_.workspace_bytes =
           std::max(options_.workspace_bytes, op->workspace_size(device, {kMostTokens, 4, kMaxLength}));
     }
-    options_.workspace = workspace_.emplace(*simulated().driver, options_.workspace_bytes).data();
+    options_.workspace = workspace_.emplace(*tapped().driver, options_.workspace_bytes).data();
     options_.stream = stream.get();
   }
 
@@ -96,8 +96,8 @@ class DsaModel : public KvTest {
     for (int layer = 0; layer < std::ssize(layers_); ++layer) expect_right(layer, batch);
   }
 
-  DeviceScope scope{simulated()};
-  harness::Stream stream{*simulated().driver};
+  DeviceScope scope{tapped()};
+  harness::Stream stream{*tapped().driver};
 
  private:
   TensorSet step_rows() const {

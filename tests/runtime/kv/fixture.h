@@ -13,7 +13,7 @@
 namespace kernelgen {
 
 inline constexpr std::int64_t kMebibyte = 1 << 20;
-inline constexpr std::int64_t kGranule = 2 * kMebibyte;  // of the simulator's virtual memory
+inline constexpr std::int64_t kGranule = 2 * kMebibyte;  // of virtual memory, on the simulator and on GPUs
 
 // One driver function: how often it was called, and when it is to fail.
 struct Tap {
@@ -25,17 +25,20 @@ struct Tap {
 };
 
 struct Taps {
-  Tap create, map, access, unmap, upload, device_copy, launch, stream_wait;
+  Tap create, map, access, unmap, upload, device_copy, launch, allocate, stream_wait, context_wait;
   std::size_t uploaded_bytes = 0;
+  std::size_t unpinned_bytes = 0;  // of those
+
+  std::int64_t waits() const { return stream_wait.calls + context_wait.calls; }
 };
 
-// Drives the public API on a simulated CUDA device, whose memory the host can read and whose driver is tapped.
+// Drives the public API through a tapped driver, on a simulated CUDA device or on the GPU of KERNELGEN_TEST_DEVICE.
 class KvTest : public testing::Test {
  protected:
   KvTest();
 
   static Taps& taps();
-  Device simulated() const { return context.get()->engine->device_for(device); }
+  Device tapped() const { return context.get()->engine->device_for(device); }
 
   // Layers with one int32 "value" for each token or sequence, and as much "ballast" as fills a page of `page_bytes`.
   kernelgen_kv_layer paged(std::int64_t page_size, std::int64_t window = 0, std::int64_t page_bytes = 256);
@@ -52,9 +55,19 @@ class KvTest : public testing::Test {
   std::vector<std::unique_ptr<Formats>> formats_;
 };
 
+// Of the device under test. On a GPU they wait for the legacy stream.
+void read_device(void* to, const void* from, std::size_t bytes);
+void write_device(void* to, const void* from, std::size_t bytes);
+
 template <class Value = std::int32_t>
-Value& element(const kernelgen_tensor* tensor, std::int64_t row, std::int64_t column = 0) {
-  return static_cast<Value*>(tensor->data)[row * tensor->strides[0] + column];
+Value element(const kernelgen_tensor* tensor, std::int64_t row, std::int64_t column = 0) {
+  Value value{};
+  read_device(&value, static_cast<Value*>(tensor->data) + row * tensor->strides[0] + column, sizeof value);
+  return value;
+}
+
+inline void set_element(const kernelgen_tensor* tensor, std::int64_t row, std::int64_t column, std::int32_t value) {
+  write_device(static_cast<std::int32_t*>(tensor->data) + row * tensor->strides[0] + column, &value, sizeof value);
 }
 
 std::vector<std::int32_t> values_of(const kernelgen_tensor* vector);

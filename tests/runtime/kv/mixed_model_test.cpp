@@ -50,7 +50,7 @@ class MixedModel : public KvTest {
       op->prepare(device);
       options_.workspace_bytes = std::max(options_.workspace_bytes, op->workspace_size(device, {kMostTokens, 4, 256}));
     }
-    options_.workspace = workspace_.emplace(*simulated().driver, options_.workspace_bytes).data();
+    options_.workspace = workspace_.emplace(*tapped().driver, options_.workspace_bytes).data();
     options_.stream = stream.get();
   }
 
@@ -110,8 +110,8 @@ class MixedModel : public KvTest {
     for (int layer = 0; layer <= kKdaLayer; ++layer) expect_right(layer, batch);
   }
 
-  DeviceScope scope{simulated()};
-  harness::Stream stream{*simulated().driver};
+  DeviceScope scope{tapped()};
+  harness::Stream stream{*tapped().driver};
 
  private:
   std::int64_t step_tokens() const { return cache.tensor(0, "positions")->shape[0]; }

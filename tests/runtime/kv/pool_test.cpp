@@ -74,21 +74,22 @@ TEST_F(KvPoolTest, HoldsLatentAndIndexCachesAloneOrInOneLayer) {
 TEST_F(KvPoolTest, GrowsWithoutMovingOrCopying) {
   const KvPool pool(context, device, {paged(4, 0, kMebibyte)}, 4, 4 * kGranule);
   const kernelgen_tensor before = *pool.tensor(0, "value");
-  element(&before, pool.allocate(0, 1, nullptr)[0], 3) = 42;
+  set_element(&before, pool.allocate(0, 1, nullptr)[0], 3, 42);
   EXPECT_THAT(pool.allocate(0, 4, nullptr), ElementsAre(1, 2, 3, 4));
-  element(&before, 4) = 7;
+  set_element(&before, 4, 0, 7);
 
   EXPECT_EQ(pool.tensor(0, "value")->data, before.data);
   EXPECT_THAT(shape_of(pool.tensor(0, "value")), ElementsAre(8, 4));
   EXPECT_EQ(element(&before, 0, 3), 42);
   EXPECT_THAT(figures_of(pool.usage()), ElementsAre(5, 0, 6, 5 * kMebibyte, 3 * kGranule, 1));
-  EXPECT_EQ(taps().device_copy.calls + taps().stream_wait.calls, 0);
+  EXPECT_EQ(taps().device_copy.calls, 0);
+  EXPECT_EQ(taps().waits(), 1);
 }
 
 TEST_F(KvPoolTest, SharesCopiesAndReleases) {
   const KvPool pool(context, device, {paged(4), paged(4)}, 4, kGranule);
   pool.allocate(0, 3, nullptr);
-  for (const int layer : {0, 1}) element(pool.tensor(layer, "value"), 0) = 10 + layer;
+  for (const int layer : {0, 1}) set_element(pool.tensor(layer, "value"), 0, 0, 10 + layer);
   pool.copy(0, {0}, {2}, nullptr);
   for (const int layer : {0, 1}) EXPECT_EQ(element(pool.tensor(layer, "value"), 2), 10 + layer);
 
@@ -110,7 +111,7 @@ TEST_F(KvPoolTest, IdleMemoryGoesToTheGroupThatNeedsIt) {
   pool.release(0, pages);
   EXPECT_THAT(pool.allocate(1, 3, nullptr), ElementsAre(0, 1, 2));
   EXPECT_EQ(pool.usage().mapped_bytes, 4 * kGranule);
-  EXPECT_EQ(taps().stream_wait.calls, 1);
+  EXPECT_EQ(taps().waits(), 2);
 }
 
 TEST_F(KvPoolTest, AFailedGrowthIsUndone) {
@@ -127,8 +128,8 @@ TEST_F(KvPoolTest, AFailedGrowthIsUndone) {
 
 TEST_F(KvPoolTest, UnmapsAllThatItMapped) {
   KvPool(context, device, {paged(4, 0, kGranule), recurrent()}, 4, 8 * kGranule).allocate(0, 3, nullptr);
-  EXPECT_EQ(taps().map.calls, 4);
-  EXPECT_EQ(taps().unmap.calls, 4);
+  EXPECT_EQ(taps().create.calls, 1 + 4);  // with the scratch
+  EXPECT_EQ(taps().unmap.calls, taps().map.calls);
 }
 
 TEST_F(KvPoolTest, RefusesWrongPagesAndChangesNothing) {

@@ -160,18 +160,19 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<bool>
     const kernelgen_tensor* offsets = cache_.tensor(0, "cu_seqlens");
     EXPECT_EQ(element(offsets, row + 1) - element(offsets, row), extension.new_tokens);
     if (has_state() && extension.new_tokens > 0) {
-      std::int32_t& state =
-          element(cache_.tensor(kStateLayer, "value"), element(cache_.tensor(kStateLayer, "state_indices"), row));
+      const kernelgen_tensor* states = cache_.tensor(kStateLayer, "value");
+      const std::int32_t slot = element(cache_.tensor(kStateLayer, "state_indices"), row);
       EXPECT_EQ(element<bool>(cache_.tensor(kStateLayer, "has_state"), row), sequence.length() > 0);
-      EXPECT_TRUE(sequence.tokens.empty() || state == sequence.tokens.back());
-      state = last_token_ + static_cast<std::int32_t>(extension.new_tokens);
+      EXPECT_TRUE(sequence.tokens.empty() || element(states, slot) == sequence.tokens.back());
+      set_element(states, slot, 0, last_token_ + static_cast<std::int32_t>(extension.new_tokens));
     }
     for (std::int64_t token = element(offsets, row); token < element(offsets, row + 1); ++token) {
       EXPECT_EQ(element(cache_.tensor(0, "positions"), token), sequence.length());
       sequence.tokens.push_back(++last_token_);
       for (int layer = 0; layer < kStateLayer; ++layer) {
         const std::int32_t slot = element(cache_.tensor(layer, "slot_mapping"), token);
-        element(cache_.tensor(layer, "value"), slot / kPageSize, slot % kPageSize) = last_token_ * kStateLayer + layer;
+        set_element(cache_.tensor(layer, "value"), slot / kPageSize, slot % kPageSize,
+                    last_token_ * kStateLayer + layer);
       }
     }
     return sequence;
@@ -244,6 +245,7 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<bool>
 };
 
 TEST_P(RandomOperations, AgreeWithAPlainModel) {
+  if (!tapped().driver->is_simulator()) GTEST_SKIP() << "it reads millions of values one by one";
   for (int operation = 0; operation < 10'000; ++operation) {
     perform_one();
     ASSERT_FALSE(HasFailure()) << "at operation " << operation;

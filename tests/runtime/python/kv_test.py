@@ -89,6 +89,7 @@ def test_a_forked_child_cannot_change_its_parents_pools():
                 append(k=rows, v=rows, slot_mapping=np.int32([0]), **early.pool.tensors(0))
             with pytest.raises(kernelgen.BadInputError, match="the cache: belongs to the process"):
                 early.commit()
+            np.from_dlpack(early.tensor(0, "k_cache"))[:] = 4
             assert held(filled(3)) == {3}
             del early
             gc.collect()
@@ -109,6 +110,60 @@ def test_a_steps_tensors_follow_its_sizes_and_outlive_the_cache():
     del cache, positions
     gc.collect()
     assert view.tolist() == [0, 1, 2, 0, 1, 0]
+
+
+def test_no_use_of_a_whole_view_kills_the_process():
+    run_python("""
+        import pickle, threading, numpy as np, kernelgen
+
+        def pool_and_view(budget_bytes):
+            layer = kernelgen.KvLayer({"x": ("uint8", [1 << 20])}, recurrent=True)
+            pool = kernelgen.KvPool([layer], "cpu", budget_bytes=budget_bytes)
+            return pool, np.from_dlpack(pool.tensor(0, "x"))
+
+        _, view = pool_and_view(32 << 20)
+        del _
+        view[:] = 1
+        assert view.sum() == view.size and "1" in repr(view) and len(pickle.dumps(view)) > view.size
+
+        pool, view = pool_and_view(32 << 20)
+        stop = threading.Event()
+        reader = threading.Thread(target=lambda: [view[:, ::4096].max() for _ in iter(stop.is_set, True)])
+        reader.start()
+        for _ in range(10):
+            pool.release(0, pool.allocate(0, 20))
+            pool.trim()
+        stop.set()
+        reader.join()
+
+        large = [pool_and_view(60 << 30)[1] for _ in range(10)]
+        assert all(view[-1, -1] == 0 for view in large)
+        assert len(open("/proc/self/maps").readlines()) < 3000
+    """)
+
+
+def test_a_full_device_makes_python_free_what_is_idle():
+    """The simulated device's memory is a file that only grows, so a limit on its size fills the device."""
+    run_python("""
+        import resource, sys, types, pytest, kernelgen
+        from kv_test import new_cache
+
+        idle, pool = new_cache().pool, new_cache().pool
+        idle.release(0, idle.allocate(0, 5000))
+        limits, emptied = resource.getrlimit(resource.RLIMIT_FSIZE), []
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+        cuda = types.SimpleNamespace(empty_cache=lambda: emptied.append(True))
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+        with pytest.raises(kernelgen.OutOfMemoryError, match="budget"):
+            pool.allocate(0, 10**6)
+        assert not emptied
+        with pytest.raises(kernelgen.OutOfMemoryError, match="the device ran out of memory"):
+            pool.allocate(0, 5000)
+        assert emptied and idle.usage().mapped_bytes == 2 << 20
+
+        cuda.empty_cache = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert len(pool.allocate(0, 5000)) == 5000
+    """)
 
 
 def test_a_pool_serves_an_engines_own_allocator():
@@ -153,6 +208,7 @@ def test_a_full_pool_raises_and_changes_nothing():
         (lambda cache: cache.begin([0]), r"the step is \[0\]"),
         (lambda _: kernelgen.KvPool([attention], "cpu", budget_bytes="1G"), "budget_bytes is '1G'"),
         (lambda cache: cache.pool.release(0, [3]), "page 3 is not allocated"),
+        (lambda cache: cache.begin({cache.add(): 1}) or cache.pool.release(0, [0]), "belongs to a sequence cache"),
         (lambda cache: cache.pool.allocate(0, -1), "-1"),
         (lambda cache: cache.pool.allocate(2, 1), "group"),
         (lambda cache: cache.pool.copy(0, [0], []), "1 source pages, but 0"),

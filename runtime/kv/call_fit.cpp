@@ -1,0 +1,124 @@
+#include "runtime/kv/call_fit.h"
+
+#include "runtime/kv/step_tensors.h"
+
+namespace kernelgen::kv {
+namespace {
+
+using Role = Origin::Role;
+
+const kernelgen_tensor* tensor_named(const kernelgen_call& call, std::string_view name) {
+  for (const kernelgen_argument& argument : std::span(call.arguments, call.argument_count)) {
+    if (name == argument.name) return argument.tensor;
+  }
+  return nullptr;
+}
+
+class Fit {
+ public:
+  Fit(const Spec& spec, const kernelgen_call& call) : spec_(spec), call_(call) {}
+
+  void add(const PooledArgument& argument) {
+    const Origin& origin = *argument.origin;
+    check_same_source(argument);
+    const std::string_view name = name_of(argument);
+    if (origin.role == Role::kMemory) {
+      check_memory(argument);
+    } else if (origin.role == Role::kOffsets && (name == "cu_seqlens_q" || name == "cu_seqlens")) {
+      check_rows(*origin.step);
+    } else if (name != origin.name) {
+      // An expression's input, or cu_seqlens_k, may be any tensor of the step.
+      if (origin.step->has_tensor(name)) refuse("{}: is given the step's {}", name, origin.name);
+    } else if (origin.role == Role::kPages) {
+      check_paging(origin);
+    } else if (origin.role == Role::kStates) {
+      check_fresh_states(*origin.step);
+    }
+  }
+
+ private:
+  std::string_view name_of(const PooledArgument& argument) const { return spec_.signature[argument.position].name; }
+
+  void check_same_source(const PooledArgument& argument) {
+    const Origin& origin = *argument.origin;
+    if (first_ == nullptr) first_ = &argument;
+    if (first_of_step_ == nullptr && origin.step != nullptr) first_of_step_ = &argument;
+    if (first_of_group_ == nullptr && origin.group != Origin::kAny) first_of_group_ = &argument;
+    if (origin.pool != first_->origin->pool) {
+      refuse("{}: belongs to another pool than {} does", name_of(argument), name_of(*first_));
+    }
+    if (origin.step != nullptr && origin.step != first_of_step_->origin->step) {
+      refuse("{}: belongs to another cache than {} does", name_of(argument), name_of(*first_of_step_));
+    }
+    if (origin.group != Origin::kAny && origin.group != first_of_group_->origin->group) {
+      refuse("{}: belongs to {}, but {} to {}, whose pages are numbered apart", name_of(argument),
+             origin.pool->retention(origin.group).text(), name_of(*first_of_group_),
+             origin.pool->retention(first_of_group_->origin->group).text());
+    }
+  }
+
+  // A described layer may name its tensors as it likes, and may spread an operator's over several layers.
+  void check_memory(const PooledArgument& argument) {
+    const Origin& origin = *argument.origin;
+    const std::string_view name = name_of(argument);
+    if (first_memory_ == nullptr) first_memory_ = &argument;
+    const int layer = first_memory_->origin->layer;
+    if ((origin.layer != layer || name != origin.name) && origin.pool->tensors(layer).contains(name)) {
+      refuse("{0}: is given layer {1}'s {2}, but must be layer {3}'s {0}", name, origin.layer, origin.name, layer);
+    }
+    if (origin.convention.field.empty()) return;
+    if (const Convention own = convention_of(spec_); own.field == origin.convention.field && own != origin.convention) {
+      refuse("{}: the operator's {} is not the one that layer {} was described with", name, own.field, origin.layer);
+    }
+  }
+
+  void check_paging(const Origin& origin) const {
+    const auto [page_size, window] = paging_of(spec_);
+    if (page_size && *page_size != origin.pool->page_size()) {
+      refuse("{}: counts pages of {} tokens, but the operator's page_size is {}", origin.name, origin.pool->page_size(),
+             *page_size);
+    }
+    const Retention& kept = origin.pool->retention(origin.group);
+    if (kept.window == 0 || (window && *window <= kept.window) || origin.name != "block_table") return;
+    if (std::holds_alternative<DsaSlotsSpec>(spec_.op)) return;  // it reads no page
+    refuse("block_table: belongs to {}, which give up older pages, but the operator {}", kept.text(),
+           window ? formatted("has a sliding_window of {}", *window) : "has no sliding_window");
+  }
+
+  void check_rows(const StepTensors& step) const {
+    for (const TensorSignature& tensor : spec_.signature) {
+      if (tensor.extents.front().label != "T") continue;
+      const kernelgen_tensor* given = tensor_named(call_, tensor.name);
+      if (given == nullptr || given->ndim != std::ssize(tensor.extents)) return;  // the launch names that fault
+      const std::int64_t rows = given->shape[0];
+      if (rows < step.own_tokens())
+        refuse("{}: has {} rows, but the step has {} tokens", tensor.name, rows, step.own_tokens());
+      if (rows > step.padded_tokens()) {
+        refuse("{}: has {} rows, but the step has {} tokens; if the rest are padding, begin it with padded_tokens={}",
+               tensor.name, rows, step.padded_tokens(), rows);
+      }
+      return;
+    }
+  }
+
+  void check_fresh_states(const StepTensors& step) const {
+    if (!step.starts_a_sequence() || tensor_named(call_, "has_state") != nullptr) return;
+    refuse("has_state: is missing, so a sequence that starts in this step would continue from its slot's old state");
+  }
+
+  const Spec& spec_;
+  const kernelgen_call& call_;
+  const PooledArgument* first_ = nullptr;
+  const PooledArgument* first_of_step_ = nullptr;
+  const PooledArgument* first_of_group_ = nullptr;
+  const PooledArgument* first_memory_ = nullptr;
+};
+
+}  // namespace
+
+void check_fit(const Spec& spec, const kernelgen_call& call, std::span<const PooledArgument> pooled) {
+  Fit fit(spec, call);
+  for (const PooledArgument& argument : pooled) fit.add(argument);
+}
+
+}  // namespace kernelgen::kv

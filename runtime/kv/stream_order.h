@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+#include "runtime/device.h"
+
+namespace kernelgen::kv {
+
+// While it lives, this thread may allocate, free, and wait for a stream or an event, without spoiling a capture, its
+// own or another's.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { driver_.exchange_capture_mode(&mode_); }
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// Waits for the work of all streams. It fails if one is being captured, and so does that capture. The device's context
+// must be current.
+void wait_for_device(const Driver& driver);
+
+// Keeps a pool's work in one order, whatever streams it is queued on. Thread-safe.
+//
+// A change of stream waits for the device. An event would have to be recorded on the old stream, which its owner may
+// have destroyed by then.
+class StreamOrder {
+ public:
+  using StreamId = unsigned long long;
+
+  // Whether `use` would have nothing to do. It does not call the driver.
+  bool is_current(CUstream stream) const { return stream == current_ && stream != CU_STREAM_PER_THREAD; }
+
+  // What is queued on `stream` from now on runs after the pool's earlier work. A capturing stream runs nothing, so it
+  // is left alone and has no id.
+  std::optional<StreamId> use(Device device, CUstream stream);
+  // For work that was queued some time after `use`, when another stream may have taken over.
+  void note_work_on(StreamId id);
+
+ private:
+  std::mutex mutex_;
+  std::atomic<CUstream> current_ = CU_STREAM_PER_THREAD;
+  std::optional<StreamId> current_id_;  // unlike a handle, it is never used again
+  bool others_are_busy_ = false;
+};
+
+}  // namespace kernelgen::kv
