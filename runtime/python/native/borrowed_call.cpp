@@ -45,9 +45,9 @@ bool gate_is_open(nb::handle tensor) {
   return nb::getattr(nb::getattr(tensor, gate), refusal).is_none();
 }
 
-const kernelgen_tensor& view_of(nb::handle tensor) {
+const View& view_of(nb::handle tensor) {
   static const nb::handle attribute = PyUnicode_InternFromString("_view");
-  return *nb::cast<const View&>(nb::getattr(tensor, attribute)).tensor;
+  return nb::cast<const View&>(nb::getattr(tensor, attribute));
 }
 
 std::int64_t hint_from(const char* name, nb::handle value) {
@@ -129,7 +129,9 @@ bool BorrowedCall::borrow_tensor(const char* name, nb::handle value, bool writte
     if (exchange_ != type.exchange && tensor.device.type == KERNELGEN_DEVICE_CUDA) return false;
   } else if (type.has_view) {
     if (!gate_is_open(value)) return false;
-    tensor = view_of(value);
+    const View& view = view_of(value);
+    tensor = *view.tensor;
+    if (!workspace_ || &tensor != &*workspace_) pooled_.add(static_cast<int>(&tensor - tensors_.data()), view);
   } else if (nb::isinstance<nb::tuple>(value) && nb::len(value) == 2 && nb::isinstance<nb::capsule>(value[0])) {
     tensor = tensor_in_capsule(name, value[0], written);
     if (!value[1].is_none()) tensor.dtype = dtype_named(nb::str(value[1]).c_str(), name);

@@ -6,6 +6,7 @@
 
 #include "runtime/python/native/binding.h"
 #include "runtime/python/native/dlpack.h"
+#include "runtime/python/native/pooled_call.h"
 
 namespace kernelgen::python {
 
@@ -26,6 +27,7 @@ class BorrowedCall {
   // That of the first tensor that has one, or null.
   const dlpack::Exchange* exchange() const { return exchange_; }
   const std::optional<kernelgen_tensor>& workspace() const { return workspace_; }
+  const PooledCall& pooled() const { return pooled_; }
   // Tells their library which tensors the call wrote, and gives them by name.
   const nb::dict& report_writes() const;
 
@@ -40,6 +42,7 @@ class BorrowedCall {
   std::array<kernelgen_argument, kMaxTensors> arguments_;
   kernelgen_call call_{.struct_size = sizeof(kernelgen_call), .arguments = arguments_.data()};
   std::optional<kernelgen_tensor> workspace_;
+  PooledCall pooled_;
   nb::dict written_;
   nb::handle write_hook_;
   nb::list hooked_;

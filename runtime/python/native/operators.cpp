@@ -87,6 +87,7 @@ nb::object launch(const Operator& op, const nb::dict& arguments, bool gradients,
     if (exchange->current_stream(device.type, device.index, &call.stream) != 0) throw nb::python_error();
   }
 
+  borrowed.pooled().before_launch(op.loaded->spec(), call);
   if (const std::optional<kernelgen_tensor>& given = borrowed.workspace()) {
     use_as_workspace(*given, call);
     interruptibly([&] { op.loaded->launch(call); });
@@ -94,6 +95,7 @@ nb::object launch(const Operator& op, const nb::dict& arguments, bool gradients,
     const Workspace allocated(bytes, call, exchange, allocate);
     interruptibly([&] { op.loaded->launch(call); });
   }
+  borrowed.pooled().after_launch(call);
   return borrowed.report_writes();
 }
 
