@@ -9,20 +9,6 @@
 
 namespace kernelgen::kv {
 
-// While it lives, this thread may allocate, free, and wait for a stream or an event, without spoiling a capture, its
-// own or another's.
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { driver_.exchange_capture_mode(&mode_); }
-  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 // Waits for the work of all streams. It fails if one is being captured, and so does that capture. The device's context
 // must be current.
 void wait_for_device(const Driver& driver);

@@ -9,7 +9,7 @@ from kernelgen import _native
 from kernelgen._context import Context, native_context
 from kernelgen._devices import CUDA, parse_device
 from kernelgen._errors import BadInputError
-from kernelgen._frameworks import DTYPE_NAMES
+from kernelgen._frameworks import DTYPE_NAMES, current_stream
 from kernelgen._operator import Operator
 from kernelgen._streams import ordered_stream
 from kernelgen._tensor import Gate, Tensor, new_token

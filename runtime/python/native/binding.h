@@ -44,9 +44,6 @@ inline CUstream stream_from(std::uintptr_t handle) {
   return reinterpret_cast<CUstream>(handle);  // NOLINT(*-no-int-to-ptr)
 }
 
-// PyGILState_Check is not in the stable ABI.
-inline bool holds_gil() { return NB_CALL(gil_check)(); }
-
 // A message may quote a path or a spec that is not UTF-8.
 inline nb::object text_of(std::string_view bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));

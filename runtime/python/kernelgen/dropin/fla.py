@@ -166,8 +166,6 @@ def _kda(
     }
     rows, columns = (v.shape[-1], q.shape[-1]) if spec["state_layout"] == "vk" else (q.shape[-1], v.shape[-1])
     state = _new_state(initial_state, (tensors["state_indices"].shape[0], v.shape[2], rows, columns), q.device)
-    if cu_seqlens is not None:  # Rows outside every sequence are not written, and are zeros in fla.
-        tensors["out"] = v.new_zeros(tensors["v"].shape)
     longest = 1 if token_by_token else q.shape[1] if cu_seqlens is None else 0
     o = operator_for(spec)(**tensors, state=state, max_q_len=longest)["out"]
     if (spec["head_dim"], spec["v_head_dim"]) != (q.shape[-1], v.shape[-1]):
