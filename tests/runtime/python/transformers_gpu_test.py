@@ -7,7 +7,7 @@ if not torch.cuda.is_available():
     pytest.skip("there is no usable GPU", allow_module_level=True)
 
 from tiny_models import random_tokens, relative_error, tiny_model, using
-from torch._inductor.cudagraph_trees import get_manager
+from torch._inductor.cudagraph_trees import get_manager, reset_cudagraph_trees
 
 from kernelgen.transformers import PagedCache
 
@@ -52,6 +52,7 @@ def test_beams_share_a_paged_cache():
 def with_a_static_cache(attention, inputs):
     """The result, and the CUDA graphs that `generate` recorded for it when it compiled itself."""
     torch.compiler.reset()
+    reset_cudagraph_trees()
     result = generated(using(attention, tiny_model("llama").cuda()), inputs, cache_implementation="static")
     manager = get_manager(0, create_if_none_exists=False)
     return result, 0 if manager is None else manager.new_graph_id().id
