@@ -18,9 +18,10 @@ constexpr std::array<std::string_view, 6> kHostTypes = {"llama", "mistral", "qwe
 Attention read_drafter_attention(const Config& config, const Config& own, const SpecList& specs) {
   const std::string type = config.text("model_type", "");
   if (std::ranges::count(kHostTypes, type) == 0) config.refuse_feature("model_type", "a block drafter of this type");
-  if (const std::string mode = own.text("attention_mode", "gqa"); mode != "gqa" && mode != "mha") {
+  if (const std::string mode = lower_case(own.text("attention_mode", "gqa")); mode != "gqa" && mode != "mha") {
     own.refuse_feature("attention_mode", "a block drafter with such attention");
   }
+  own.refuse_if_set("context_window", "a window that is counted from the start of the block");
   if (!config.boolean("is_neox_style", true)) config.refuse_feature("is_neox_style", "a drafter's interleaved RoPE");
   const AttentionDefaults defaults{.heads = 32,
                                    .kv_heads = config.integer("num_key_value_heads", std::nullopt),

@@ -379,6 +379,7 @@ TEST(ModelConfig, NamesTheFieldThatItRefuses) {
       {"deepseek-v3", R"("architectures": ["DSparkDraftModel"])", "a block drafter of this type"},
       {"gemma3-4b", R"("dflash_config": {"mask_token_id": 7})", "a block drafter in a wrapper"},
       {"qwen3-4b", R"("dflash_config": {"attention_mode": "mla"})", R"("dflash_config.attention_mode" is "mla")"},
+      {"qwen3-4b", R"("dflash_config": {"context_window": 512})", "counted from the start of the block"},
       {"qwen3-4b", R"("dflash_config": {"use_swa": true}, "sliding_window": null)", R"("sliding_window" is null)"},
       {"glm-5", R"("index_head_dim": 64)", R"("index_head_dim" is 64, but must be 128)"},
       {"qwen3-next", R"("hidden_act": "gelu")", R"("hidden_act" is "gelu")"},
