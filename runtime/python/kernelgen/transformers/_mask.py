@@ -38,7 +38,7 @@ class Mask(StandIn):
                 count = min(-start, queries) if start < 0 else queries - start
                 if count > 0 and stop is None and step is None:
                     return Mask(self.rule, (batch, heads, count, keys), self.real, self.groups, self.filled)
-        raise UnsupportedError(self.refusal)
+        self._refuse()
 
     def check_fits(self, batch: int, queries: int, keys: int) -> None:
         # transformers makes no matrix for a mask that hides nothing, so models do not keep its sizes right.

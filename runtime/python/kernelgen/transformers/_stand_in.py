@@ -32,7 +32,10 @@ class StandIn:
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise UnsupportedError(self.refusal)
 
-    __getitem__ = __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    def __getitem__(self, index: Any) -> "StandIn":
+        self._refuse()
+
+    __setitem__ = __invert__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __and__ = __or__ = _refuse
     # Comparing by identity would make `mask == 0` quietly false.
     __eq__ = __ne__ = _refuse
