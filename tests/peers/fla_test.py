@@ -47,5 +47,5 @@ def test_chunk_kda_matches_float64(driver):
         tolerance = torch.finfo(torch.bfloat16).eps * expected.abs().max().item()
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=tolerance)
     assert "chunk_kda_fwd_kernel_h_o" in driver.simulator.kernels
-    # After a reduction several lanes store their sums to one address, and those differ in their rounding.
+    # After a reduction several lanes store their sums to one address, and the sums are not equal.
     assert driver.simulator.broken_rules == {"race in shared memory: st"}
