@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
-#include <span>
 #include <utility>
 
 #include "runtime/overlap.h"
@@ -71,29 +70,31 @@ void AddressRules::check(const Signature& signature, const CallAddresses& addres
   const std::size_t given_bytes = addresses[AddressSlot::kWorkspace] != 0 ? workspace_bytes : 0;
   if (given_bytes < workspace_bytes_) refuse_workspace_size(given_bytes, workspace_bytes_);
 
-  struct Range {
-    std::uint64_t first;
-    std::uint64_t end;
-  };
-  // Testing against all of these, empty ones too, unrolls into fewer instructions than a loop over those in use.
-  std::array<Range, kMostWritten> written{};
-  const auto checked_range = [&](const Buffer& buffer) __attribute__((always_inline)) {
+  // The spans of the written buffers. Testing against all, empty ones too, unrolls into fewer instructions than a loop.
+  std::array<std::uint64_t, kMostWritten> firsts{};
+  std::array<std::uint64_t, kMostWritten> ends{};
+  const auto checked_address = [&](const Buffer& buffer) __attribute__((always_inline)) {
     const std::uint64_t address = addresses[buffer.position];
     if (address == 0 || (address & buffer.alignment_mask) != 0) {
       refuse_address(signature, buffer.position, address, buffer.alignment_mask + 1);
     }
-    const Range own{address + buffer.span.first, address + buffer.span.end};
+    const std::uint64_t first = address + buffer.span.first;
+    const std::uint64_t end = address + buffer.span.end;
 #pragma GCC unroll kMostWritten
     for (std::size_t index = 0; index < kMostWritten; ++index) {
-      if (own.first < written[index].end && written[index].first < own.end) [[unlikely]] {
+      if (first < ends[index] && firsts[index] < end) [[unlikely]] {
         check_interleaving(signature, addresses, buffers_[index], buffer);
       }
     }
-    return own;
+    return address;
   };
-  Range* next = written.data();
-  for (const Buffer& buffer : std::span(buffers_).first(written_count_)) *next++ = checked_range(buffer);
-  for (const Buffer& buffer : std::span(buffers_).subspan(written_count_)) checked_range(buffer);
+  const Buffer* buffer = buffers_.data();
+  for (std::size_t index = 0; index < written_count_; ++index, ++buffer) {
+    const std::uint64_t address = checked_address(*buffer);
+    firsts[index] = address + buffer->span.first;
+    ends[index] = address + buffer->span.end;
+  }
+  for (const Buffer* const last = buffers_.data() + buffers_.size(); buffer != last; ++buffer) checked_address(*buffer);
 }
 
 // Keys and values in one pool are as far apart in every layer, so the search runs once.
