@@ -255,6 +255,37 @@ TEST_F(SimDriver, OnlyAGlobalCaptureBindsOtherThreads) {
   }
 }
 
+TEST_F(SimDriver, KernelsReachPinnedMemoryOnlyIfItIsMappedForThem) {
+  U32 input = 41;
+  api.declare_buffers(std::array{DeclaredBuffer{"input", device_address(&input), 4, Use::kRead}});
+  void* memory = nullptr;
+  must(api.host_allocate(&memory, 4, 0));
+  EXPECT_EQ(launch(increment, device_address(&input), device_address(memory)), CUDA_ERROR_ILLEGAL_ADDRESS);
+  must(api.host_free(memory));
+  must(api.host_allocate(&memory, 4, CU_MEMHOSTALLOC_DEVICEMAP));
+  must(launch(increment, device_address(&input), device_address(memory)));
+  EXPECT_EQ(word_at(device_address(memory)), 42U);
+  must(api.host_free(memory));
+  api.declare_buffers({});
+}
+
+TEST_F(SimDriver, ARelaxedThreadMayAllocateButACaptureCannotWaitForOutsideWork) {
+  CUevent event = nullptr;
+  must(api.event_create(&event, 0));
+  must(api.event_record(event, nullptr));
+  must(api.stream_wait_event(nullptr, event, 0));
+  CUstream stream = capturing_stream();
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  must(api.exchange_capture_mode(&mode));
+  EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  must(api.memory_free(allocate(4)));
+  must(api.event_query(event));
+  expect_fault(api.stream_wait_event(stream, event, 0), CUDA_ERROR_STREAM_CAPTURE_ISOLATION, "outside the capture");
+  must(api.exchange_capture_mode(&mode));
+  must(api.stream_destroy(stream));
+  must(api.event_destroy(event));
+}
+
 TEST_F(SimDriver, EventsGiveNoTime) {
   CUevent event = nullptr;
   float milliseconds = 0;
