@@ -4,20 +4,24 @@
 #include <mutex>
 #include <tuple>
 
+#include "support/fork.h"
 #include "support/format.h"
 
 namespace kernelgen {
 namespace {
 
 struct Residence {
-  std::mutex loading;
+  LongMutex loading;
   CUfunction function = nullptr;
 };
 
+struct Residences {
+  ForkSafeMutex mutex;
+  std::map<std::tuple<const Driver*, std::uint64_t, Digest>, Residence> by_kernel;
+};
+
 Residence& residence_of(const Driver& driver, std::uint64_t context_id, const Digest& key) {
-  static std::mutex mutex;
-  // Never destroyed: other threads may still launch while the process exits.
-  static auto& residences = *new std::map<std::tuple<const Driver*, std::uint64_t, Digest>, Residence>;
+  auto& [mutex, residences] = process_wide<Residences>();
   const std::lock_guard lock(mutex);
   return residences[{&driver, context_id, key}];
 }

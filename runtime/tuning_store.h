@@ -2,13 +2,13 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "codegen/tuning.h"
 #include "compiler/kernel_cache.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 
@@ -54,7 +54,7 @@ class TuningStore {
   std::shared_ptr<const TunedSpec> read(const Spec& spec, const Target& target, std::string_view key);
 
   KernelCache& cache_;
-  std::mutex mutex_;  // never held through a read
+  ForkSafeMutex mutex_;  // never held through a read
   std::map<Digest, std::shared_ptr<const TunedSpec>> found_;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "codegen/expression/ir.h"
+#include "support/fork.h"
 
 namespace kernelgen::expression {
 namespace {
@@ -143,6 +144,7 @@ int read_back(const Ir& ir, const Value* value, std::map<const Value*, int>& pos
 }  // namespace
 
 Expression simplified(const Expression& expression) {
+  const ForkDelay for_the_locks_of_llvm;
   Ir ir;
   const Value* result = Lowering(expression, ir).lower(static_cast<int>(expression.nodes.size()) - 1);
   std::map<const Value*, int> positions;
