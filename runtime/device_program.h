@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -10,6 +9,7 @@
 #include "runtime/engine.h"
 #include "runtime/launch_table.h"
 #include "runtime/ready_launch.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 
@@ -63,7 +63,7 @@ class DeviceProgram {
   const Target& target_;
   std::vector<GeneratedKernel> kernels_;
   LaunchTable table_;
-  mutable std::mutex mutex_;  // never held through a compile or a load
+  mutable ForkSafeMutex mutex_;  // never held through a compile or a load
   std::vector<Resident> residents_;
 };
 

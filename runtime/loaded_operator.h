@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "runtime/engine.h"
 #include "runtime/ready_launch.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 
@@ -85,7 +85,7 @@ class LoadedOperator {
   Spec spec_;
   std::shared_ptr<const TunedSpec> trial_;
   std::uint64_t serial_;  // never used again, so launch blocks that outlive the operator match nothing
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<ProgramKey, std::unique_ptr<DeviceProgram>> programs_;  // by CUDA context
 };
 

@@ -9,21 +9,18 @@
 
 #include "runtime/python/native/binding.h"
 #include "support/error.h"
+#include "support/fork.h"
 
 namespace kernelgen::python {
 namespace {
 
 struct KeptMessages {
   std::atomic<bool> any;
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<std::pair<LogLevel, std::string>> list;
 };
 
-// Never destroyed: a daemon thread may still log while the process exits.
-KeptMessages& kept() {
-  static auto& messages = *new KeptMessages;
-  return messages;
-}
+KeptMessages& kept() { return process_wide<KeptMessages>(); }
 
 thread_local bool in_signal_handler = false;
 

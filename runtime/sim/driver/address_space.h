@@ -2,10 +2,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "runtime/sim/machine/region.h"
+#include "support/fork.h"
 
 namespace kernelgen::sim {
 
@@ -19,7 +19,7 @@ struct AddressSpace {
     bool accessible = false;  // to kernels and copies
   };
 
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   // Each by its first address.
   std::map<U64, AddressRange> allocations;
   std::map<U64, AddressRange> shared_with_host;  // the allocations that are pinned and mapped for the device

@@ -10,7 +10,7 @@ namespace kernelgen::sim {
 namespace {
 
 struct Devices {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::deque<Device> all;
 };
 
@@ -42,7 +42,8 @@ const Device& device_of(CUcontext context) {
 
 // Those of each target's usual card.
 int l2_mebibytes(int capability) {
-  constexpr std::array kSizes = {std::pair{80, 40}, std::pair{86, 6}, std::pair{90, 50}, std::pair{100, 126}};
+  constexpr std::array kSizes = {std::pair{80, 40},   std::pair{86, 6},    std::pair{87, 4},   std::pair{90, 50},
+                                 std::pair{100, 126}, std::pair{103, 126}, std::pair{110, 32}, std::pair{121, 24}};
   const auto* found = std::ranges::find(kSizes, capability, &std::pair<int, int>::first);
   return found != kSizes.end() ? found->second : 96;
 }

@@ -83,8 +83,10 @@ CUresult record_current_exception() noexcept {
 }
 
 const Driver& driver() {
-  static const Driver table = make_driver();
-  return table;
+  struct Table {
+    Driver functions = make_driver();
+  };
+  return the<Table>().functions;
 }
 
 }  // namespace kernelgen::sim

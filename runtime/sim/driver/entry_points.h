@@ -2,12 +2,12 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string_view>
 
 #include "runtime/driver/driver.h"
 #include "runtime/sim/fault.h"
 #include "runtime/sim/lanes.h"
+#include "support/fork.h"
 
 // What the parts of the simulated driver share.
 namespace kernelgen::sim {
@@ -45,8 +45,7 @@ T& required(T* pointer) {
 // The one T of the process. It is never destroyed, since the host's static destructors may still call the driver.
 template <class T>
 T& the() {
-  static T* const instance = new T;
-  return *instance;
+  return process_wide<T>();
 }
 
 // Handles are numbers that are never used again, so a stale one is always noticed.
@@ -78,7 +77,7 @@ class HandleTable {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::map<Handle, std::shared_ptr<T>> objects_;
   U64 next_ = 0x1000;
 };

@@ -53,7 +53,7 @@ StreamKey key_of(CUstream stream) {
 }
 
 struct Captures {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<StreamKey, Capture> running;
 };
 

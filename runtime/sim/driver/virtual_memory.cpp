@@ -26,7 +26,7 @@ constexpr U64 kMaxPoisonedBytes = U64{64} << 20;
 
 // A forked child shares its parent's file, so it must neither take parts of that nor free them.
 struct BackingFile {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   pid_t owner = 0;
   int descriptor = -1;
   off_t size = 0;
