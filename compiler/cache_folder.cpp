@@ -42,7 +42,7 @@ bool is_kernel_file_name(std::string_view name) {
   return !build.empty() && CompilerBuild::parse(build).has_value();
 }
 
-// As replace_file names them.
+// As temporary_beside names them.
 bool is_temporary_name(std::string_view name) {
   constexpr std::string_view kPrefix = ".kernelgen-";
   return name.starts_with(kPrefix) && is_hexadecimal(stem_before(name.substr(kPrefix.size()), ".tmp"), 16);

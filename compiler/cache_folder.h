@@ -14,7 +14,7 @@ inline constexpr std::string_view kTuningExtension = ".tuning";
 // Where a cache keeps its files. No file records a path, so the folder can be moved.
 struct CacheFolder {
   std::filesystem::path path;
-  // The default folder is made for its user alone. One that was asked for follows the umask, so a team can share it.
+  // The default folder is made for its user alone. A team can share one that was asked for.
   bool is_default = false;
 
   std::filesystem::path kernels() const { return path / "kernels"; }

@@ -53,14 +53,11 @@ class Pruner {
     }
   }
 
-  // Those of one type whose names are wanted. There are none behind a link.
+  // Those of one type whose names are wanted. `folder` may be a link, but none of them is.
   template <class Wanted>
   std::vector<Entry> children(const fs::path& folder, fs::file_type type, Wanted is_wanted) {
     std::vector<std::string> names;
-    attempt([&] {
-      const auto status = files_.status(folder);
-      if (status && status->type == fs::file_type::directory) names = files_.list(folder);
-    });
+    attempt([&] { names = files_.list(folder); });
     std::vector<Entry> found;
     for (const std::string& name : names) {
       std::optional<FileStatus> status;

@@ -33,7 +33,8 @@ struct Pruned {
 
 // Removes abandoned temporary files, then the least recently used kernels and tables until the others fit. Tuning
 // results stay: they are small, and only time on a GPU brings one back. It takes only plain files with the cache's
-// names in the cache's places, and follows no link inside the folder. It is safe beside readers, writers and itself.
+// names in the cache's places, and follows a link only where it stands for kernels/, tables/ or tunings/. It is safe
+// beside readers, writers and itself.
 Pruned prune_cache(const CacheFolder& folder, const PruneOptions& options, FileSystem& files = local_file_system());
 
 // A file's modification time stands for its last use, since many mounts keep no access times. Never fails.

@@ -49,7 +49,7 @@ DiskCache::Turn DiskCache::await_turn(std::string_view name, const Digest& key, 
   if (!may_compile_ || !has_trusted_folder()) return {};
   Turn turn;
   try {
-    make_folder(folder_->path);
+    make_own_folder();
     turn.lock = locks_.acquire(folder_->lock_file(), key, formatted("{} for {}", name, target.name));
   } catch (const Error& error) {
     log_.progress(formatted("going on without a lock: {}", error.what()));
@@ -189,7 +189,8 @@ void DiskCache::store(const fs::path& file, std::string_view bytes) {
 void DiskCache::publish(const fs::path& file, std::string_view bytes) {
   for (int attempt = 1;; ++attempt) {
     try {
-      make_folder(file.parent_path());
+      make_own_folder();
+      files_.make_subfolders(folder_->path, file.parent_path().lexically_relative(folder_->path));
       return files_.publish(file, bytes);
     } catch (const Error&) {
       if (attempt == kStoreAttempts) throw;
@@ -197,9 +198,8 @@ void DiskCache::publish(const fs::path& file, std::string_view bytes) {
   }
 }
 
-void DiskCache::make_folder(const fs::path& folder) {
-  if (folder_->is_default) files_.make_folder(folder_->path, fs::perms::owner_all);
-  files_.make_folder(folder, fs::perms::all);
+void DiskCache::make_own_folder() {
+  files_.make_folder(folder_->path, folder_->is_default ? fs::perms::owner_all : fs::perms::all);
 }
 
 void DiskCache::spare(const fs::path& file) {

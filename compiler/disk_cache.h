@@ -3,7 +3,6 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -16,6 +15,7 @@
 #include "compiler/file_system.h"
 #include "compiler/kernel_cache.h"
 #include "compiler/layer_entry.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 
@@ -60,7 +60,7 @@ class DiskCache {
   std::optional<std::string> read(const std::filesystem::path& file);
   void store(const std::filesystem::path& file, std::string_view bytes);
   void publish(const std::filesystem::path& file, std::string_view bytes);
-  void make_folder(const std::filesystem::path& folder);
+  void make_own_folder();
   void spare(const std::filesystem::path& file);
   void prune();
   void report_store_failure(std::string_view reason);
@@ -73,7 +73,7 @@ class DiskCache {
   Log log_;
   CacheLimits limits_;
   CompileLocks locks_;
-  std::mutex spared_mutex_;
+  ForkSafeMutex spared_mutex_;
   std::set<std::filesystem::path> spared_;  // what this cache has read or stored, and so will not prune
   std::atomic<bool> excess_reported_ = false;
   std::atomic<bool> folder_reported_ = false;

@@ -1,14 +1,19 @@
 #include "compiler/file_system.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
+#include <set>
+#include <utility>
 
 #include "support/error.h"
 #include "support/files.h"
+#include "support/fork.h"
+#include "support/permissions.h"
 
 namespace kernelgen {
 namespace {
@@ -21,18 +26,45 @@ namespace fs = std::filesystem;
 
 bool means_absent(int error) { return error == ENOENT || error == ENOTDIR; }
 
+// The descriptors of this process's locks.
+struct LockDescriptors {
+  ForkSafeMutex mutex;
+  std::set<int*> all;
+};
+
+// A child's copy of a descriptor would keep the lock after its parent had died.
+[[gnu::constructor]] void close_locks_in_children() {
+  ::pthread_atfork(nullptr, nullptr, [] {
+    for (int* descriptor : std::exchange(process_wide<LockDescriptors>().all, {})) {
+      ::close(std::exchange(*descriptor, -1));
+    }
+  });
+}
+
 // A lock of the open file description. Unlike a classic POSIX lock it excludes threads too, and closing another
 // descriptor of the file does not drop it.
 class ByteLock final : public FileLock {
  public:
-  ByteLock(const fs::path& file, std::int32_t byte)
-      : descriptor_(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0666)), byte_(byte) {
+  ByteLock(const fs::path& file, std::int32_t byte) : byte_(byte) {
+    auto& [mutex, all] = process_wide<LockDescriptors>();
+    const std::lock_guard lock(mutex);
+    constexpr int kFlags = O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
+    descriptor_ = ::open(file.c_str(), kFlags | O_CREAT | O_EXCL, DEFFILEMODE);
+    if (descriptor_ >= 0) {
+      share_like(descriptor_, file.parent_path());
+    } else if (errno == EEXIST) {
+      descriptor_ = ::open(file.c_str(), kFlags);
+    }
     if (descriptor_ < 0) fail_to("open", file, errno);
+    all.insert(&descriptor_);
   }
   ByteLock(const ByteLock&) = delete;
   ByteLock& operator=(const ByteLock&) = delete;
-  // Closing alone would leave it locked while a forked child has the descriptor.
+  // Closing alone would leave it locked until a new child has dropped its copy of the descriptor.
   ~ByteLock() override {
+    auto& [mutex, all] = process_wide<LockDescriptors>();
+    const std::lock_guard lock(mutex);
+    if (all.erase(&descriptor_) == 0) return;
     set(F_UNLCK);
     ::close(descriptor_);
   }
@@ -48,9 +80,25 @@ class ByteLock final : public FileLock {
   }
 
  private:
-  int descriptor_;
+  int descriptor_ = -1;
   std::int32_t byte_;
 };
+
+// It appears by rename, so that no member of the group meets it, or is left with it, before it is shared. Returns
+// errno, or 0.
+int make_shared_folder(const fs::path& folder) {
+  const fs::path temporary = temporary_beside(folder);
+  if (::mkdir(temporary.c_str(), ACCESSPERMS) != 0) return errno;
+  if (const int descriptor = ::open(temporary.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+      descriptor >= 0) {
+    share_like(descriptor, folder.parent_path());
+    ::close(descriptor);
+  }
+  if (::rename(temporary.c_str(), folder.c_str()) == 0) return 0;
+  const int error = errno;
+  ::rmdir(temporary.c_str());
+  return error;
+}
 
 }  // namespace
 
@@ -101,6 +149,21 @@ void FileSystem::make_folder(const fs::path& folder, fs::perms permissions) {
   if (!fs::is_directory(folder, left_to_mkdir)) fail_to("make the folder", folder, error);
 }
 
+void FileSystem::make_subfolders(const fs::path& root, const fs::path& relative) {
+  fs::path folder = root;
+  for (const fs::path& name : relative) {
+    const bool shared = is_group_writable(folder);
+    folder /= name;
+    std::error_code left_to_mkdir;
+    if (!shared) {
+      FileSystem::make_folder(folder, fs::perms::all);
+    } else if (!fs::is_directory(folder, left_to_mkdir)) {
+      const int error = make_shared_folder(folder);
+      if (error != 0 && !fs::is_directory(folder, left_to_mkdir)) fail_to("make the folder", folder, error);
+    }
+  }
+}
+
 void FileSystem::publish(const fs::path& file, std::string_view bytes) { replace_file(file, bytes); }
 
 void FileSystem::touch(const fs::path& file) {
@@ -120,10 +183,6 @@ std::unique_ptr<FileLock> FileSystem::try_lock(const fs::path& file, std::int32_
   return lock;
 }
 
-FileSystem& local_file_system() {
-  // Never destroyed, since a kernel may be looked for while the process exits.
-  static auto& files = *new FileSystem;
-  return files;
-}
+FileSystem& local_file_system() { return process_wide<FileSystem>(); }
 
 }  // namespace kernelgen

@@ -17,7 +17,7 @@ struct FileStatus {
   std::chrono::system_clock::time_point modified;
 };
 
-// Released when it is destroyed, or when its process ends in any way.
+// Released when it is destroyed, or when its process ends in any way. A forked child does not inherit it.
 class FileLock {
  public:
   virtual ~FileLock() = default;
@@ -40,6 +40,10 @@ class FileSystem {
 
   // Makes the folder and those above it that are missing, with `permissions` less the umask.
   virtual void make_folder(const std::filesystem::path& folder, std::filesystem::perms permissions);
+
+  // Makes the missing folders of `relative` in `root`. Whatever the umask, a group that can write to the folder above
+  // can write to them, as it can to the files that are published or locked there.
+  virtual void make_subfolders(const std::filesystem::path& root, const std::filesystem::path& relative);
 
   // Others see the old file or the whole new one.
   virtual void publish(const std::filesystem::path& file, std::string_view bytes);

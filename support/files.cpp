@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "support/error.h"
+#include "support/permissions.h"
 
 namespace kernelgen {
 namespace {
@@ -36,13 +37,15 @@ auto retry_if_interrupted(Call call) {
 
 class OpenFile {
  public:
-  OpenFile(const fs::path& path, int flags)
-      : descriptor_(retry_if_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {}
+  OpenFile(const fs::path& path, int flags, mode_t mode = DEFFILEMODE)
+      : descriptor_(retry_if_interrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, mode); })) {}
   OpenFile(const OpenFile&) = delete;
   OpenFile& operator=(const OpenFile&) = delete;
   ~OpenFile() {
     if (descriptor_ >= 0) ::close(descriptor_);
   }
+
+  int descriptor() const { return descriptor_; }
 
   std::string read_at_most(std::size_t most_bytes) const {
     // One spare byte lets a regular file's end be seen without growing the string.
@@ -79,16 +82,22 @@ class OpenFile {
   int descriptor_;
 };
 
-// Random, because process numbers repeat between the containers and machines that share a folder.
-fs::path temporary_beside(const fs::path& path) {
-  std::random_device random;
-  return path.parent_path() / formatted(".kernelgen-{:08x}{:08x}.tmp", random(), random());
-}
+enum class Sharing : std::uint8_t { kByUmask, kLikeTheFolder };
 
-void write_and_rename(const fs::path& path, std::string_view bytes) {
+void write_and_rename(const fs::path& path, std::string_view bytes, Sharing sharing) {
+  struct stat old{};
+  const bool replaces = ::lstat(path.c_str(), &old) == 0 && S_ISREG(old.st_mode);
+  // A cache replaces an entry that it cannot read, and would do so for ever.
+  if (sharing == Sharing::kLikeTheFolder) old.st_mode |= S_IRUSR;
   const fs::path temporary = temporary_beside(path);
-  OpenFile file(temporary, O_WRONLY | O_CREAT | O_EXCL);
+  // Nobody whom the old file kept out may open the new one meanwhile.
+  OpenFile file(temporary, O_WRONLY | O_CREAT | O_EXCL, replaces ? S_IRUSR | S_IWUSR : DEFFILEMODE);
   try {
+    if (replaces) copy_permissions(file.descriptor(), path, old);
+    // Taking over another user's private file must not lock that user out.
+    if (sharing == Sharing::kLikeTheFolder && (!replaces || old.st_uid != ::geteuid())) {
+      share_like(file.descriptor(), path.parent_path());
+    }
     file.write_and_close(bytes);
     fs::rename(temporary, path);
   } catch (...) {
@@ -98,6 +107,12 @@ void write_and_rename(const fs::path& path, std::string_view bytes) {
 }
 
 }  // namespace
+
+// Random, because process numbers repeat between the containers and machines that share a folder.
+fs::path temporary_beside(const fs::path& path) {
+  std::random_device random;
+  return path.parent_path() / formatted(".kernelgen-{:08x}{:08x}.tmp", random(), random());
+}
 
 std::string read_file(const fs::path& path, std::size_t most_bytes) {
   try {
@@ -109,7 +124,7 @@ std::string read_file(const fs::path& path, std::size_t most_bytes) {
 
 void replace_file(const fs::path& path, std::string_view bytes) {
   try {
-    write_and_rename(path, bytes);
+    write_and_rename(path, bytes, Sharing::kLikeTheFolder);
   } catch (const std::system_error& error) {
     fail_on("write", path, error.code());
   }
@@ -120,9 +135,9 @@ void write_file_atomically(const fs::path& path, std::string_view bytes) {
     std::error_code left_to_open;
     const fs::file_status status = fs::status(path, left_to_open);
     if (!fs::exists(status)) {
-      write_and_rename(path, bytes);
+      write_and_rename(path, bytes, Sharing::kByUmask);
     } else if (fs::is_regular_file(status)) {
-      write_and_rename(fs::canonical(path), bytes);
+      write_and_rename(fs::canonical(path), bytes, Sharing::kByUmask);
     } else {
       OpenFile(path, O_WRONLY).write_and_close(bytes);
     }

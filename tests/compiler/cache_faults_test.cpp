@@ -185,7 +185,8 @@ TEST_F(CacheTest, AMissReadsNothingBackAndAHitWritesNothing) {
   FaultyFileSystem files;
   options.files = &files;
   obtain_anew();
-  EXPECT_THAT(files.attempted, ElementsAre("list", "make_folder", "try_lock", "list", "make_folder", "publish"));
+  EXPECT_THAT(files.attempted,
+              ElementsAre("list", "make_folder", "try_lock", "list", "make_folder", "make_folder", "publish"));
   files.attempted.clear();
   obtain_anew();
   EXPECT_THAT(files.attempted, ElementsAre("list", "read", "status"));

@@ -87,13 +87,20 @@ TEST_F(CachePruning, DeletesOnlyTheCachesOwnFilesAndKeepsTuningsAndTheLock) {
   for (const fs::path& file : kept) EXPECT_TRUE(fs::exists(file)) << file;
 }
 
-TEST_F(CachePruning, FollowsNoLinkToAnotherCache) {
-  fill(1);
-  const CacheFolder other{.path = scratch / "other"};
-  fs::create_directory(other.path);
-  fs::create_directory_symlink(folder.kernels(), other.kernels());
-  prune_cache(other, {.max_bytes = 0});
-  EXPECT_THAT(kept_of(1), ElementsAre(0));
+TEST_F(CachePruning, FollowsSubfoldersThatAreLinkedToAnotherDisk) {
+  fs::create_directory(folder.path);
+  for (const fs::path& link : {folder.kernels(), folder.tables(), folder.tunings()}) {
+    fs::create_directories(scratch / "disk" / link.filename());
+    fs::create_directory_symlink(scratch / "disk" / link.filename(), link);
+  }
+  DiskCache disk(options);
+  obtain_one_of_each(disk, 0);
+  const fs::path stranger = plant(scratch / "disk/kernels/notes.txt");
+  plant(folder.tunings_of(key) / temporary);
+  const Pruned pruned = prune_cache(folder, {.max_bytes = 0});
+  EXPECT_THAT((std::vector{pruned.unused, pruned.temporary, pruned.kept}), ElementsAre(2, 1, 0));
+  EXPECT_THAT(kept_of(1), IsEmpty());
+  EXPECT_TRUE(fs::is_symlink(folder.kernels()) && fs::exists(stranger));
 }
 
 TEST_F(CachePruning, SweepsTemporaryFilesOnceTheyAreAbandoned) {

@@ -25,6 +25,9 @@ class FaultyFileSystem : public FileSystem {
   void make_folder(const Path& folder, std::filesystem::perms permissions) override {
     attempt("make_folder").make_folder(folder, permissions);
   }
+  void make_subfolders(const Path& root, const Path& relative) override {
+    attempt("make_folder").make_subfolders(root, relative);
+  }
   void publish(const Path& file, std::string_view bytes) override { attempt("publish").publish(file, bytes); }
   void touch(const Path& file) override { attempt("touch").touch(file); }
   void remove(const Path& path) override { attempt("remove").remove(path); }
