@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <future>
@@ -58,6 +59,22 @@ TEST(Files, AWriteFollowsASymbolicLink) {
   fs::create_symlink("real", folder / "link");
   write_file_atomically(folder / "link", "new");
   EXPECT_EQ(read_file(folder / "real"), "new");
+}
+
+TEST(Files, AReplacedFileKeepsItsModeAndOwner) {
+  const TemporaryFolder folder;
+  write_file_atomically(folder / "file", "old");
+  fs::create_symlink("file", folder / "link");
+  const uid_t owner = ::chown((folder / "file").c_str(), 54'001, -1) == 0 ? 54'001 : ::geteuid();
+  for (const mode_t mode : {0600, 0444, 0666, 0750}) {
+    ::chmod((folder / "file").c_str(), mode);
+    write_file_atomically(folder / "link", "new");
+    replace_file(folder / "file", "newer");
+    struct stat status{};
+    ASSERT_EQ(::stat((folder / "file").c_str(), &status), 0);
+    EXPECT_EQ(status.st_mode & ALLPERMS, mode);
+    EXPECT_EQ(status.st_uid, owner);
+  }
 }
 
 TEST(Files, APipeIsWrittenInPlaceAndReadToItsEnd) {
@@ -135,10 +152,20 @@ TEST(Target, ParsesEverySpellingAndListsTheTargetsOtherwise) {
   EXPECT_THAT(error_message(ErrorKind::kBadInput, [] { parse_target("sm_75"); }), HasSubstr("sm_80, sm_86"));
 }
 
+TEST(Target, TegraSharesNoCubinWithOtherGpus) {
+  for (const Target& target : all_targets()) {
+    EXPECT_EQ(target.runs_on(87), target.name == "sm_87");
+    EXPECT_EQ(target.runs_on(110), target.name == "sm_110");
+    EXPECT_FALSE(target.runs_on(101));
+  }
+  EXPECT_FALSE(parse_target("sm_87").runs_on(89));
+  EXPECT_TRUE(parse_target("sm_100").runs_on(103) && parse_target("sm_120").runs_on(121));
+}
+
 TEST(Target, ADeviceGetsTheBestTargetThatItRuns) {
-  EXPECT_EQ(target_for_device(87).name, "sm_86");
+  for (const int own : {80, 86, 87, 89, 100, 103, 110, 120, 121}) EXPECT_EQ(target_for_device(own).capability, own);
+  EXPECT_EQ(target_for_device(88).name, "sm_86");
   EXPECT_EQ(target_for_device(90).name, "sm_90a");
-  EXPECT_EQ(target_for_device(103).name, "sm_100");
   EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { target_for_device(75); }), HasSubstr("7.5"));
 }
 

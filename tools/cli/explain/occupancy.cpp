@@ -20,8 +20,9 @@ struct SmLimits {
   int warps;
   int blocks;
 };
-constexpr std::array kSmLimits = {SmLimits{80, 64, 32}, SmLimits{86, 48, 16},  SmLimits{89, 48, 24},
-                                  SmLimits{90, 64, 32}, SmLimits{100, 64, 32}, SmLimits{120, 48, 24}};
+constexpr std::array kSmLimits = {
+    SmLimits{80, 64, 32},  SmLimits{86, 48, 16},  SmLimits{87, 48, 16},  SmLimits{89, 48, 24},  SmLimits{90, 64, 32},
+    SmLimits{100, 64, 32}, SmLimits{103, 64, 32}, SmLimits{110, 48, 24}, SmLimits{120, 48, 24}, SmLimits{121, 48, 24}};
 
 SmLimits limits_of(const Target& target) {
   const auto limits = std::ranges::find(kSmLimits, target.capability, &SmLimits::capability);
