@@ -11,20 +11,49 @@
 #include "compiler/layer_stack.h"
 #include "compiler/nvrtc.h"
 #include "support/error.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 namespace {
 
-// A kernel's place in memory. Its lock is held while it is read from disk or compiled, so only the threads that want
-// this kernel wait.
-struct Slot {
-  std::mutex mutex;
-  std::shared_ptr<const CompiledKernel> kernel;
-
-  bool serves(int driver_version) const {
-    return kernel && driver_loads(driver_version, CompilerBuild::parse(kernel->compiler_build).value().major);
+// A kernel's place in memory.
+class Slot {
+ public:
+  // Null unless it has one that the driver can load.
+  std::shared_ptr<const CompiledKernel> kernel_for(int driver_version) {
+    const std::lock_guard lock(mutex_);
+    const bool serves =
+        kernel_ && driver_loads(driver_version, CompilerBuild::parse(kernel_->compiler_build).value().major);
+    return serves ? kernel_ : nullptr;
   }
+
+  std::shared_ptr<const CompiledKernel> fill(CompiledKernel kernel) {
+    const std::lock_guard lock(mutex_);
+    return kernel_ = std::make_shared<const CompiledKernel>(std::move(kernel));
+  }
+
+  // Held while the kernel is read from disk or compiled, so only the threads that want this one wait.
+  LongMutex filling;
+
+ private:
+  ForkSafeMutex mutex_;
+  std::shared_ptr<const CompiledKernel> kernel_;
 };
+
+// The target whose kernels have the same source, and cubins that run on every GPU of `target`. Null if there is none.
+const Target* stand_in_for(const Target& target) {
+  if (target.capability == 103) return &parse_target("sm_100");
+  return target.capability == 121 ? &parse_target("sm_120") : nullptr;
+}
+
+bool means_no_compiler(const Error& error) {
+  return error.kind() == ErrorKind::kNotCached || error.kind() == ErrorKind::kUnavailable;
+}
+
+std::filesystem::path working_folder_if_any() {
+  std::error_code removed;
+  return std::filesystem::current_path(removed);
+}
 
 }  // namespace
 
@@ -54,16 +83,35 @@ struct KernelCache::State {
     }
     options.log.progress(formatted("compiling {} for {}", source.name, target.name));
     if (options.on_compile) options.on_compile(source.name, target);
-    CompiledKernel kernel = compile_kernel(source, target, driver_version);
+    CompiledKernel kernel = compile_kernel(source, target, driver_version, working_folder);
     ++compile_count;
     disk.store_kernel(kernel);
     return kernel;
   }
 
+  Found obtain(const KernelSource& source, const Target& target, int driver_version) {
+    const Digest key = kernel_key(source, target);
+    Slot& slot = slot_for(key);
+    const std::lock_guard lock(slot.filling);
+    if (auto kernel = slot.kernel_for(driver_version)) {
+      ++hit_count;
+      return {std::move(kernel), KernelOrigin::kMemory};
+    }
+    if (auto stored = find_stored(key, target, driver_version)) {
+      ++hit_count;
+      return {slot.fill(std::move(*stored)), KernelOrigin::kDisk};
+    }
+    ++miss_count;
+    DiskCache::Turn turn = disk.await_turn(source.name, key, target, driver_version);
+    if (turn.stored_meanwhile) return {slot.fill(std::move(*turn.stored_meanwhile)), KernelOrigin::kDisk};
+    return {slot.fill(compile_and_store(source, target, driver_version)), KernelOrigin::kCompiled};
+  }
+
   KernelCacheOptions options;
+  std::filesystem::path working_folder = working_folder_if_any();  // for the variables that lead to NVRTC
   DiskCache disk;
   LayerStack layers;
-  std::mutex slots_mutex;
+  ForkSafeMutex slots_mutex;
   std::map<Digest, Slot> slots;
   std::atomic<std::uint64_t> hit_count = 0;
   std::atomic<std::uint64_t> miss_count = 0;
@@ -75,26 +123,17 @@ KernelCache::KernelCache(KernelCacheOptions options) : state_(std::make_unique<S
 KernelCache::~KernelCache() = default;
 
 KernelCache::Found KernelCache::obtain(const KernelSource& source, const Target& target, int driver_version) {
-  const Digest key = kernel_key(source, target);
-  Slot& slot = state_->slot_for(key);
-  const std::lock_guard lock(slot.mutex);
-  if (slot.serves(driver_version)) {
-    ++state_->hit_count;
-    return {slot.kernel, KernelOrigin::kMemory};
+  try {
+    return state_->obtain(source, target, driver_version);
+  } catch (const Error& error) {
+    const Target* const stand_in = stand_in_for(target);
+    if (stand_in == nullptr || !means_no_compiler(error)) throw;
+    try {
+      return state_->obtain(source, *stand_in, driver_version);
+    } catch (const Error& second) {
+      throw means_no_compiler(second) ? error : second;
+    }
   }
-  if (auto stored = state_->find_stored(key, target, driver_version)) {
-    ++state_->hit_count;
-    slot.kernel = std::make_shared<const CompiledKernel>(std::move(*stored));
-    return {slot.kernel, KernelOrigin::kDisk};
-  }
-  ++state_->miss_count;
-  DiskCache::Turn turn = state_->disk.await_turn(source.name, key, target, driver_version);
-  if (turn.stored_meanwhile) {
-    slot.kernel = std::make_shared<const CompiledKernel>(std::move(*turn.stored_meanwhile));
-    return {slot.kernel, KernelOrigin::kDisk};
-  }
-  slot.kernel = std::make_shared<const CompiledKernel>(state_->compile_and_store(source, target, driver_version));
-  return {slot.kernel, KernelOrigin::kCompiled};
 }
 
 std::optional<std::string> KernelCache::read_table(const Digest& key) {

@@ -52,6 +52,7 @@ class KernelCache {
   ~KernelCache();
 
   // `driver_version` (12080 for CUDA 12.8) rules out entries that the driver cannot load; 0 takes any.
+  // A kernel for sm_103 or sm_121 that can be neither found nor compiled is taken from sm_100 or sm_120.
   Found obtain(const KernelSource& source, const Target& target, int driver_version = 0);
 
   // Tables are opaque bytes kept beside the kernels. A missing or damaged one is nullopt.

@@ -8,6 +8,7 @@
 #include "compiler/cubin.h"
 #include "compiler/nvrtc_library.h"
 #include "support/error.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 namespace {
@@ -86,10 +87,10 @@ std::string build_that_wrote(std::string_view ptx) {
   return build->text();
 }
 
-CompiledKernel compile_with(const NvrtcLibrary& nvrtc, const KernelSource& source, const Target& target) {
-  nvrtc.require_target(target);
+CompiledKernel compile_with(const NvrtcLibrary& nvrtc, const KernelSource& source, const Target& target,
+                            const std::vector<std::string>& options) {
   Program program(nvrtc, source);
-  if (const auto status = program.compile(compile_options(target)); status != NvrtcLibrary::kSuccess) {
+  if (const auto status = program.compile(options); status != NvrtcLibrary::kSuccess) {
     fail(ErrorKind::kCompile, "NVRTC {}.{} cannot compile {} for {} ({}):\n{}", nvrtc.major, nvrtc.minor, source.name,
          target.name, nvrtc.error_string(status), program.log());
   }
@@ -106,14 +107,27 @@ CompiledKernel compile_with(const NvrtcLibrary& nvrtc, const KernelSource& sourc
 
 }  // namespace
 
-NvrtcInfo probe_nvrtc(int driver_version) {
-  const NvrtcLibrary nvrtc = NvrtcLibrary::open(driver_version);
-  const KernelSource empty{.name = "probe", .text = "extern \"C\" __global__ void probe() {}"};
-  return {.path = nvrtc.path, .build = compile_with(nvrtc, empty, all_targets().front()).compiler_build};
+std::string find_nvrtc(const Target& target, int driver_version) {
+  const ForkDelay for_the_locks_of_nvrtc;
+  return NvrtcLibrary::open(target, driver_version).path;
 }
 
-CompiledKernel compile_kernel(const KernelSource& source, const Target& target, int driver_version) {
-  return compile_with(NvrtcLibrary::open(driver_version), source, target);
+CompiledKernel compile_kernel(const KernelSource& source, const Target& target, int driver_version,
+                              const std::filesystem::path& working_folder) {
+  const ForkDelay for_the_locks_of_nvrtc;
+  const NvrtcLibrary nvrtc = NvrtcLibrary::open(target, driver_version, working_folder);
+  std::vector<std::string> options = compile_options(target);
+  CompiledKernel kernel = compile_with(nvrtc, source, target, options);
+  if (kernel.ptx().find("call.uni") == std::string::npos) return kernel;
+
+  // A long mask or score can use up the inliner's budget. A call puts the arguments and accumulators in local memory,
+  // and the simulator runs none. The option is undocumented, so a release that refuses it keeps the call.
+  options.insert(options.end(), {"-Xnvvm=-Xopt", "-Xnvvm=-inline-budget=100000000"});
+  try {
+    return compile_with(nvrtc, source, target, options);
+  } catch (const Error&) {
+    return kernel;
+  }
 }
 
 }  // namespace kernelgen

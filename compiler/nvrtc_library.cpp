@@ -3,22 +3,34 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include "compiler/compiler_build.h"
 #include "compiler/nvrtc_search.h"
 #include "support/error.h"
+#include "support/fork.h"
 #include "support/shared_library.h"
 
 namespace kernelgen {
 namespace {
 
-NvrtcLibrary bind_functions(const SharedLibrary& library, const std::string& advice) {
+using Release = std::pair<int, int>;
+
+// Older ones lack __builtin_bit_cast, which the templates use.
+constexpr Release kOldestRelease{12, 3};
+
+// Only for advice, since a library itself says which targets it has.
+Release first_release_for(const Target& target) {
+  if (target.capability == 110) return {13, 0};
+  if (target.capability == 103 || target.capability == 121) return {12, 9};
+  return target.capability >= 100 ? Release{12, 8} : kOldestRelease;
+}
+
+NvrtcLibrary bind_functions(const SharedLibrary& library) {
   const auto bind = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(library.symbol(name));
-    if (function == nullptr) {
-      fail(ErrorKind::kUnavailable, "{} is not NVRTC 12 or newer: it lacks {}. {}", library.path(), name, advice);
-    }
+    if (function == nullptr) fail(ErrorKind::kUnavailable, "is not NVRTC 12 or newer: it lacks {}", name);
   };
   NvrtcLibrary nvrtc{.path = library.path()};
   bind(nvrtc.version, "nvrtcVersion");
@@ -45,38 +57,55 @@ void load_builtins(const NvrtcLibrary& nvrtc) {
   std::error_code unresolved;
   const fs::path folder = fs::canonical(nvrtc.path, unresolved).parent_path();
   const std::array<std::string, 2> candidates = {folder / name, name};
-  SharedLibrary::open_first(candidates, "NVRTC's builtins",
-                            formatted("They come with NVRTC, and belong beside {}.", nvrtc.path));
+  try {
+    SharedLibrary::open_first(candidates, name, "");
+  } catch (const Error&) {
+    fail(ErrorKind::kUnavailable, "needs its builtins, {}, beside it or on the loader's path", name);
+  }
+}
+
+bool has_target(const NvrtcLibrary& nvrtc, const Target& target) {
+  int count = 0;
+  nvrtc.check(nvrtc.architecture_count(&count));
+  std::vector<int> capabilities(count);
+  nvrtc.check(nvrtc.architectures(capabilities.data()));
+  return std::ranges::count(capabilities, target.capability) != 0;
+}
+
+// Fails with the reason if it cannot serve.
+NvrtcLibrary fit_for(const SharedLibrary& library, const Target& target, int driver_version) {
+  NvrtcLibrary nvrtc = bind_functions(library);
+  nvrtc.check(nvrtc.version(&nvrtc.major, &nvrtc.minor));
+  const auto pass_over = [&](const std::string& reason) {
+    fail(ErrorKind::kUnavailable, "is NVRTC {}.{}, {}", nvrtc.major, nvrtc.minor, reason);
+  };
+  if (Release{nvrtc.major, nvrtc.minor} < kOldestRelease) pass_over("which is too old");
+  if (!driver_loads(driver_version, nvrtc.major)) {
+    pass_over(formatted("whose kernels a driver for CUDA {}.{} cannot load", driver_version / 1000,
+                        driver_version % 1000 / 10));
+  }
+  if (!has_target(nvrtc, target)) pass_over(formatted("which cannot compile for {}", target.name));
+  load_builtins(nvrtc);
+  return nvrtc;
 }
 
 }  // namespace
 
-NvrtcLibrary NvrtcLibrary::open(int driver_version) {
-  const std::string advice = nvrtc_advice(driver_version);
-  const auto library = SharedLibrary::open_first(nvrtc_candidates(driver_version), "NVRTC", advice);
-  NvrtcLibrary nvrtc = bind_functions(library, advice);
-  nvrtc.check(nvrtc.version(&nvrtc.major, &nvrtc.minor));
-  if (!driver_loads(driver_version, nvrtc.major)) {
-    fail(ErrorKind::kUnavailable, "{} is NVRTC {}.{}, whose kernels a driver for CUDA {}.{} cannot load. {}",
-         nvrtc.path, nvrtc.major, nvrtc.minor, driver_version / 1000, driver_version % 1000 / 10, advice);
-  }
-  load_builtins(nvrtc);
+NvrtcLibrary NvrtcLibrary::open(const Target& target, int driver_version, const std::filesystem::path& working_folder) {
+  // While one thread tries a library, another that asked for its bare name would be given that one.
+  static constinit LongMutex searching;
+  const std::lock_guard lock(searching);
+  const auto [major, minor] = first_release_for(target);
+  const std::string advice = formatted("Kernels for {} need NVRTC {}.{} or newer. {}", target.name, major, minor,
+                                       nvrtc_advice(driver_version));
+  NvrtcLibrary nvrtc;
+  SharedLibrary::open_first(nvrtc_candidates(driver_version, working_folder), "NVRTC", advice,
+                            [&](const SharedLibrary& library) { nvrtc = fit_for(library, target, driver_version); });
   return nvrtc;
 }
 
 void NvrtcLibrary::check(Status status) const {
   if (status != kSuccess) fail(ErrorKind::kCompile, "{} failed with {}", path, error_string(status));
-}
-
-void NvrtcLibrary::require_target(const Target& target) const {
-  int count = 0;
-  check(architecture_count(&count));
-  std::vector<int> capabilities(count);
-  check(architectures(capabilities.data()));
-  if (std::ranges::count(capabilities, target.capability) == 0) {
-    fail(ErrorKind::kUnavailable, "{} is NVRTC {}.{}, which cannot compile for {}. {}", path, major, minor, target.name,
-         nvrtc_advice(0));
-  }
 }
 
 }  // namespace kernelgen

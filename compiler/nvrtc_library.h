@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <string>
 
 #include "support/target.h"
@@ -16,10 +17,10 @@ struct NvrtcLibrary {
   static constexpr Status kSuccess = 0;
   static constexpr Status kInvalidOption = 5;
 
-  static NvrtcLibrary open(int driver_version);
+  // The first that can compile the templates for this target and driver. Hold a ForkDelay for as long as it is used.
+  static NvrtcLibrary open(const Target& target, int driver_version, const std::filesystem::path& working_folder = {});
 
   void check(Status status) const;
-  void require_target(const Target& target) const;
 
   std::string path;
   int major = 0;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace kernelgen {
 
@@ -10,9 +13,13 @@ namespace kernelgen {
 class SharedLibrary {
  public:
   // A candidate is a path, or a bare name for the loader to search for. If none opens, fails as unavailable with
-  // `what` was wanted, why each candidate failed, and the `advice`.
+  // `what` was wanted, why each candidate failed, and the `advice`. A library for which `check` throws an Error is
+  // closed again and passed over.
   static SharedLibrary open_first(std::span<const std::string> candidates, std::string_view what,
-                                  std::string_view advice);
+                                  std::string_view advice, const std::function<void(const SharedLibrary&)>& check = {});
+
+  // Where the loader looks for a bare name, apart from ldconfig's list.
+  static std::vector<std::filesystem::path> loader_folders();
 
   // Null if the library lacks it.
   void* symbol(const char* name) const;

@@ -165,6 +165,21 @@ TEST_F(CacheTest, TheDefaultFolderIsPrivate) {
   EXPECT_EQ(fs::status(scratch / "xdg/kernelgen").permissions() & fs::perms::all, fs::perms::owner_all);
 }
 
+TEST_F(CacheTest, AKernelOfTheSameFamilyStandsInWhereNoneCanBeCompiled) {
+  for (const auto& [stored, wanted] : {std::pair{"sm_100", "sm_103"}, {"sm_120", "sm_121"}}) {
+    options.may_compile = true;
+    KernelCache(options).obtain(small_kernel(), parse_target(stored));
+    options.may_compile = false;
+    EXPECT_EQ(KernelCache(options).obtain(small_kernel(), parse_target(wanted)).kernel->target->name, stored);
+    options.may_compile = true;
+    EXPECT_EQ(KernelCache(options).obtain(small_kernel(), parse_target(wanted)).kernel->target->name, wanted);
+  }
+  options.may_compile = false;
+  KernelCache cache(options);
+  EXPECT_THAT(error_message(ErrorKind::kNotCached, [&] { cache.obtain(small_kernel(4), parse_target("sm_103")); }),
+              HasSubstr("for sm_103 is not"));
+}
+
 TEST_F(CacheTest, TheListingShowsEntriesTablesAndDamageButNoStrangers) {
   EXPECT_THAT(list_cache(folder.path).kernels, IsEmpty());
   KernelCache cache(options);

@@ -8,11 +8,13 @@
 #include "compiler/compile_options.h"
 #include "compiler/compiler_build.h"
 #include "compiler/cubin.h"
+#include "compiler/kernel_cache.h"
 #include "compiler/nvrtc_library.h"
 #include "compiler/nvrtc_search.h"
 #include "support/files.h"
 #include "tests/compiler/small_kernel.h"
 #include "tests/support/helpers.h"
+#include "tests/support/working_folder.h"
 
 namespace kernelgen {
 namespace {
@@ -22,15 +24,6 @@ using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-class WorkingFolder {
- public:
-  explicit WorkingFolder(const fs::path& folder) { fs::current_path(folder); }
-  ~WorkingFolder() { fs::current_path(before_); }
-
- private:
-  fs::path before_ = fs::current_path();
-};
 
 TEST(KernelKey, ChangesWithTheSourceEachHeaderAndTheTarget) {
   std::vector<KernelSource> sources(5, small_kernel());
@@ -71,9 +64,7 @@ TEST(Nvrtc, GivesPtxWithLinesAndNamesItsBuild) {
   EXPECT_LT(kernel.compressed_ptx.size(), kernel.ptx().size());
   EXPECT_EQ(kernel.resources.spill_bytes, 0);
   EXPECT_EQ(kernel.resources.static_shared_bytes, 0);
-  const NvrtcInfo info = probe_nvrtc();
-  EXPECT_EQ(info.build, kernel.compiler_build);
-  EXPECT_TRUE(fs::is_regular_file(info.path)) << info.path;
+  EXPECT_TRUE(fs::is_regular_file(find_nvrtc(default_target())));
 }
 
 TEST(Nvrtc, TheWorkingFolderReachesNeitherTheCubinNorTheIncludes) {
@@ -114,21 +105,23 @@ TEST(Nvrtc, AMissingEntryPointIsNamed) {
 
 TEST(Nvrtc, ItsAbsenceSaysWhereItLookedAndWhatToInstall) {
   const ScopedVariable chosen("KERNELGEN_NVRTC", "/absent/libnvrtc.so.13");
-  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { probe_nvrtc(); }),
+  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { find_nvrtc(default_target()); }),
               AllOf(HasSubstr("/absent/libnvrtc.so.13: not found"), HasSubstr("KERNELGEN_NVRTC is set"),
                     HasSubstr("`pip install nvidia-cuda-nvrtc`")));
-  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { probe_nvrtc(12080); }),
+  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { find_nvrtc(default_target(), 12080); }),
               HasSubstr("`pip install nvidia-cuda-nvrtc-cu12`"));
-  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { probe_nvrtc(11080); }), HasSubstr("supports CUDA 11.8"));
+  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { find_nvrtc(default_target(), 11080); }),
+              HasSubstr("supports CUDA 11.8"));
   chosen.assign("libm.so.6");
-  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { probe_nvrtc(); }), HasSubstr("lacks nvrtcVersion"));
+  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { find_nvrtc(default_target()); }),
+              HasSubstr("lacks nvrtcVersion"));
 }
 
 TEST(Nvrtc, AReleaseTooNewForTheDriverIsRefused) {
-  const NvrtcLibrary nvrtc = NvrtcLibrary::open(0);
+  const NvrtcLibrary nvrtc = NvrtcLibrary::open(default_target(), 0);
   if (nvrtc.major == 12) GTEST_SKIP() << "no supported driver is too old for NVRTC 12";
   const ScopedVariable chosen("KERNELGEN_NVRTC", nvrtc.path);
-  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { probe_nvrtc(12080); }),
+  EXPECT_THAT(error_message(ErrorKind::kUnavailable, [] { find_nvrtc(default_target(), 12080); }),
               HasSubstr("a driver for CUDA 12.8 cannot load"));
 }
 
@@ -158,6 +151,50 @@ TEST(NvrtcSearch, CoversToolkitsAndPipWithTheNewerReleaseFirst) {
   EXPECT_THAT(nvrtc_candidates(0), ElementsAre(venv / "libnvrtc.so.13", venv / "libnvrtc.so.12"));
 }
 
+// Puts a stand-in for an older NVRTC first in the search.
+class OlderNvrtc : public testing::Test {
+ protected:
+  OlderNvrtc() {
+    fs::create_directories(library.parent_path());
+    fs::copy_file(KERNELGEN_STUB_NVRTC, library);
+    set_python_packages(packages.path());
+  }
+  ~OlderNvrtc() override { set_python_packages(""); }
+
+  const std::string real = find_nvrtc(default_target());
+  const TemporaryFolder packages;
+  const fs::path library = packages / "nvidia/cu13/lib/libnvrtc.so.13";
+  const ScopedVariable chosen{"KERNELGEN_NVRTC", std::nullopt};
+  const ScopedVariable minor{"STUB_NVRTC_MINOR", "2"};
+};
+
+TEST_F(OlderNvrtc, IsPassedOverIfItIsTooOldOrLacksTheTargetOrItsBuiltins) {
+  for (const auto& [release, target, reason] : {std::tuple{"2", "sm_80", "is NVRTC 12.2, which is too old"},
+                                                {"3", "sm_120", "is NVRTC 12.3, which cannot compile for sm_120"},
+                                                {"99", "sm_80", "needs its builtins, libnvrtc-builtins.so.12.99"}}) {
+    minor.assign(release);
+    chosen.assign(std::nullopt);
+    EXPECT_TRUE(fs::equivalent(find_nvrtc(parse_target(target)), real));
+    EXPECT_GT(compile_kernel(small_kernel(), parse_target(target)).resources.registers, 0);
+    chosen.assign(library);
+    const Target& wanted = parse_target(target);
+    EXPECT_THAT(error_message(ErrorKind::kUnavailable, [&] { find_nvrtc(wanted); }),
+                AllOf(HasSubstr(formatted("{}: {}", library.string(), reason)),
+                      HasSubstr(wanted.capability == 80 ? "need NVRTC 12.3 or" : "need NVRTC 12.8 or")));
+  }
+}
+
+TEST(Nvrtc, ARelativeVariableIsTakenFromWhereTheCacheWasMade) {
+  const TemporaryFolder folder;
+  fs::create_directory_symlink(fs::path(find_nvrtc(default_target())).parent_path(), folder / "nvrtc");
+  const ScopedVariable chosen("KERNELGEN_NVRTC", "nvrtc");
+  const WorkingFolder here(folder.path());
+  KernelCache cache({.folder = "cache"});
+  const WorkingFolder elsewhere("/");
+  EXPECT_EQ(cache.obtain(small_kernel(), default_target()).origin, KernelOrigin::kCompiled);
+  EXPECT_TRUE(fs::exists(folder / "cache/kernels"));
+}
+
 // 48 live values cannot fit in 32 registers.
 constexpr const char* kSpillingSource = R"(
 extern "C" __global__ void __maxnreg__(32) spilling(float* data, int count) {
@@ -176,7 +213,7 @@ extern "C" __global__ void __maxnreg__(32) spilling(float* data, int count) {
 
 // What `ptxas -v` says, from the ptxas inside NVRTC.
 std::string ptxas_report(const char* source, const Target& target) {
-  const NvrtcLibrary nvrtc = NvrtcLibrary::open(0);
+  const NvrtcLibrary nvrtc = NvrtcLibrary::open(target, 0);
   const std::vector<std::string> usual = compile_options(target);
   std::vector<const char*> options = {"--ptxas-options=-v"};
   for (const std::string& option : usual) {

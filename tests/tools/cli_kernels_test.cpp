@@ -172,6 +172,28 @@ TEST_F(CliKernels, DoctorIsContentWithoutAGpu) {
   EXPECT_EQ(report.at("target").at("arch"), "sm_90a");
 }
 
+TEST_F(CliKernels, DoctorCompilesAttentionForTheTarget) {
+  EXPECT_THAT(kernelgen("doctor --arch sm_87").out, HasSubstr("compiled attention_prefill for sm_87"));
+}
+
+TEST_F(CliKernels, JetsonsAndLaterBlackwellsRunKernelsOfTheirOwn) {
+  for (const char* arch : {"sm_87", "sm_103", "sm_110", "sm_121"}) {
+    const json report = report_of(formatted("run spec.json --shape q=70 --check --arch {}", arch));
+    EXPECT_EQ(report.at("check").at("passed"), true) << arch;
+    EXPECT_EQ(report.at("kernels").at(0).at("arch"), arch);
+  }
+}
+
+// This one is past what NVRTC inlines of its own accord.
+TEST_F(CliKernels, AScoreOfTwoHundredTermsRuns) {
+  std::string score = "score";
+  for (int term = 0; term < 200; ++term) score += formatted("+tanh(w[kv_pos+{}])", term);
+  const json spec = {
+      {"op", "attention"}, {"num_heads", 1}, {"head_dim", 64}, {"inputs", {{"w", "fp32"}}}, {"score", score}};
+  write_file_atomically(folder / "long.json", spec.dump());
+  EXPECT_EQ(report_of("run long.json --shape q=40 --check").at("check").at("passed"), true);
+}
+
 // An entry that the machine's own driver cannot load would be compiled again while serving.
 TEST_F(CliKernels, CompileHeedsTheDriverOfAGpuThatRunsTheTarget) {
   Driver old_driver = sim::driver();

@@ -1,26 +1,37 @@
 #include "tools/cli/destinations.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
+#include <cstdio>
 #include <cstring>
 
 #include "support/error.h"
+#include "support/files.h"
 
 namespace kernelgen::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Permission bits do not tell: the only sure test is to try.
-std::optional<std::string> why_no_new_file(const fs::path& folder) {
-  std::string probe = folder / ".kernelgen-XXXXXX";
-  const int descriptor = ::mkstemp(probe.data());
-  if (descriptor < 0) return std::strerror(errno);
-  ::close(descriptor);
+// Neither permission bits nor free space tell: the only sure test is to try. A network file system may report a full
+// disk only when the file is closed.
+std::optional<std::string> why_no_new_file(const fs::path& folder, std::size_t bytes = 0) {
+  const fs::path probe = temporary_beside(folder / "probe");
+  std::FILE* const file = std::fopen(probe.c_str(), "wxe");
+  if (file == nullptr) return std::strerror(errno);
+  int error = std::fwrite(std::string(bytes, 'k').data(), 1, bytes, file) == bytes ? 0 : errno;
+  if (std::fclose(file) != 0) error = errno;
   ::unlink(probe.c_str());
-  return std::nullopt;
+  return error == 0 ? std::nullopt : std::optional(std::strerror(error));
+}
+
+// Pipes and devices are left out, since writing to one destroys nothing.
+std::optional<std::pair<dev_t, ino_t>> identity_of(const fs::path& file) {
+  struct stat status{};
+  if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return std::pair{status.st_dev, status.st_ino};
 }
 
 std::optional<std::string> why_unwritable_file(const fs::path& file) {
@@ -36,13 +47,15 @@ std::optional<std::string> why_unwritable_file(const fs::path& file) {
 
 }  // namespace
 
-std::optional<std::string> why_unwritable(const fs::path& folder) {
+// A link that leads nowhere counts as existing, since no folder can be made in its place.
+std::optional<std::string> why_unwritable(const fs::path& folder, std::size_t bytes) {
   std::error_code left_to_the_probe;
   fs::path existing = folder;
-  while (existing.has_relative_path() && fs::status(existing, left_to_the_probe).type() == fs::file_type::not_found) {
+  while (existing.has_relative_path() &&
+         fs::symlink_status(existing, left_to_the_probe).type() == fs::file_type::not_found) {
     existing = existing.parent_path();
   }
-  return why_no_new_file(existing);
+  return why_no_new_file(existing, bytes);
 }
 
 void check_output_folder(const fs::path& folder) {
@@ -53,11 +66,21 @@ void check_output_file(const fs::path& file) {
   if (const auto reason = why_unwritable_file(file)) refuse("cannot write {}: {}", file.string(), *reason);
 }
 
-void check_not_an_input(std::string_view flag, const fs::path& file, const std::vector<std::string>& inputs) {
-  for (const std::string& input : inputs) {
-    std::error_code missing;
-    if (fs::equivalent(input, file, missing)) refuse("{} would overwrite {}, which is an input", flag, input);
+InputFiles::InputFiles(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    if (const auto identity = identity_of(path)) paths_.emplace(*identity, path);
   }
+}
+
+void InputFiles::check_not_among(std::string_view flag, const fs::path& file) const {
+  const auto identity = identity_of(file);
+  if (identity && paths_.contains(*identity)) {
+    refuse("{} would overwrite {}, which is an input", flag, paths_.at(*identity));
+  }
+}
+
+void check_not_an_input(std::string_view flag, const fs::path& file, const std::vector<std::string>& inputs) {
+  InputFiles(inputs).check_not_among(flag, file);
 }
 
 }  // namespace kernelgen::cli

@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <span>
+
+#include "codegen/kernel_set.h"
 #include "compiler/cache_folder.h"
 #include "compiler/nvrtc.h"
 #include "support/environment.h"
@@ -10,6 +14,10 @@ namespace kernelgen::cli {
 namespace {
 
 constexpr int kLabelWidth = 16;
+// Its prefill kernel uses the target's own tensor-core instructions, and most of the templates' primitives.
+constexpr std::string_view kTrialSpec = R"({"op": "attention", "num_heads": 1, "head_dim": 64})";
+// About the size of a large entry.
+constexpr std::size_t kTrialBytes = 256 << 10;
 
 // Examines one thing at a time, so that one that is missing does not hide the rest.
 class Examination {
@@ -53,20 +61,19 @@ class Examination {
   }
 
   void examine_gpus() {
-    std::vector<DeviceProperties> gpus;
     attempt("driver", "driver", [&] {
-      gpus = list_gpus(common_);
-      if (gpus.empty()) fail(ErrorKind::kUnavailable, "the CUDA driver finds no GPU");
-      driver_version_ = gpus.front().driver_version;
-      const std::string version = formatted("{}.{}", driver_version_ / 1000, driver_version_ % 1000 / 10);
+      gpus_ = list_gpus(common_);
+      if (gpus_.empty()) fail(ErrorKind::kUnavailable, "the CUDA driver finds no GPU");
+      const int number = gpus_.front().driver_version;
+      const std::string version = formatted("{}.{}", number / 1000, number % 1000 / 10);
       report_.json.set("driver", JsonObject().set("usable", true).set("cuda_version", version));
       add_line("driver", "CUDA " + version);
     });
     std::vector<JsonObject> listed;
-    listed.reserve(gpus.size());
-    for (const DeviceProperties& gpu : gpus) listed.push_back(describe_gpu(formatted("cuda:{}", listed.size()), gpu));
+    listed.reserve(gpus_.size());
+    for (const DeviceProperties& gpu : gpus_) listed.push_back(describe_gpu(formatted("cuda:{}", listed.size()), gpu));
     report_.json.set("gpus", listed);
-    if (gpus.empty()) add_line("GPUs", "none; kernels run on the simulator");
+    if (gpus_.empty()) add_line("GPUs", "none; kernels run on the simulator");
   }
 
   JsonObject describe_gpu(const std::string& device, const DeviceProperties& gpu) {
@@ -81,18 +88,30 @@ class Examination {
 
   void examine_target() {
     const bool found = attempt("target", "target", [&] {
-      const std::string_view arch = targets_to_compile(common_).front()->name;
+      targets_ = targets_to_compile(common_);
+      const std::string_view arch = targets_.front()->name;
       report_.json.set("target", JsonObject().set("usable", true).set("arch", arch));
       add_line("target", arch);
     });
     if (!found) report_.failures.push_back(formatted("--device {} cannot be used", common_.device));
   }
 
+  // Past the cache, which would hide a compiler that no longer works.
+  JsonObject try_compiling(const Target& target) {
+    const bool for_a_gpu = std::ranges::any_of(gpus_, [&](const auto& gpu) { return target.runs_on(gpu.capability); });
+    const int driver_version = for_a_gpu ? gpus_.front().driver_version : 0;
+    const KernelSource source = kernel_set(parse_spec(kTrialSpec), target).front().source;
+    const std::string build = compile_kernel(source, target, driver_version).compiler_build;
+    const std::string path = find_nvrtc(target, driver_version);
+    add_line("NVRTC", formatted("{} at {} (compiled {} for {})", build, path, source.name, target.name));
+    return JsonObject().set("usable", true).set("build", build).set("path", path);
+  }
+
   void examine_nvrtc() {
     const bool found = attempt("nvrtc", "NVRTC", [&] {
-      const NvrtcInfo nvrtc = probe_nvrtc(driver_version_);
-      report_.json.set("nvrtc", JsonObject().set("usable", true).set("build", nvrtc.build).set("path", nvrtc.path));
-      add_line("NVRTC", formatted("{} at {}", nvrtc.build, nvrtc.path));
+      const JsonObject first = try_compiling(*targets_.front());
+      for (const Target* target : std::span(targets_).subspan(1)) try_compiling(*target);
+      report_.json.set("nvrtc", first);
     });
     if (!found && compiles_) report_.failures.emplace_back("without NVRTC, only kernels that are in the cache can run");
   }
@@ -103,7 +122,12 @@ class Examination {
       if (!folder) fail(ErrorKind::kIo, "{}; set one, or pass --cache-dir", kNoCacheFolder);
       if (const auto reason = why_untrusted(*folder)) fail(ErrorKind::kIo, "{}", *reason);
       const std::string path = folder->path;
-      if (const auto reason = why_unwritable(path)) fail(ErrorKind::kIo, "{} cannot be written: {}", path, *reason);
+      for (const std::filesystem::path& place :
+           {folder->path, folder->kernels(), folder->tables(), folder->tunings()}) {
+        if (const auto reason = why_unwritable(place, kTrialBytes)) {
+          fail(ErrorKind::kIo, "{} cannot be written: {}", place.string(), *reason);
+        }
+      }
       report_.json.set("cache", JsonObject().set("usable", true).set("folder", path));
       add_line("cache folder", path + " (writable)");
     });
@@ -124,7 +148,8 @@ class Examination {
 
   const CommonOptions& common_;
   bool compiles_;  // if not, neither NVRTC nor a writable cache is needed
-  int driver_version_ = 0;
+  std::vector<DeviceProperties> gpus_;
+  std::vector<const Target*> targets_ = {&default_target()};
   Report report_;
 };
 
