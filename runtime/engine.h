@@ -4,7 +4,6 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "compiler/kernel_cache.h"
@@ -12,6 +11,7 @@
 #include "runtime/fault_log.h"
 #include "runtime/tuning_store.h"
 #include "specs/spec.h"
+#include "support/fork.h"
 
 namespace kernelgen {
 
@@ -51,8 +51,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   TuningStore tunings_{kernels_};
   FaultLogs faults_;
   Device simulator_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<std::string, std::weak_ptr<LoadedOperator>> operators_;  // by canonical spec
+  std::size_t operators_after_sweep_ = 0;
 };
 
 }  // namespace kernelgen

@@ -1,13 +1,12 @@
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from kernelgen import _native
-from kernelgen._documents import PathLike, encoded_path
+from kernelgen._documents import PathLike, encoded_path, fixed_path, fixed_path_list
 from kernelgen._errors import BadInputError
 from kernelgen._program import nvidia_packages
 from kernelgen._values import whole
@@ -18,8 +17,7 @@ _native.set_python_packages(os.fsencode(nvidia_packages()))
 DEFAULT_SERIAL = 0
 _serials = itertools.count(DEFAULT_SERIAL + 1)
 _by_serial: "weakref.WeakValueDictionary[int, Context]" = weakref.WeakValueDictionary()
-_default: "Context | None" = None
-_default_lock = threading.Lock()
+_defaults: "dict[int, Context]" = {}
 
 
 class Counters(NamedTuple):
@@ -54,7 +52,18 @@ class Context:
         arch, sm_count = None if arch is None else str(arch), whole("sm_count", sm_count)
         flags = {"no_compile": bool(no_compile), "check_metadata": bool(check_metadata), "portable": bool(portable)}
         self._native = _native.Context(folder, layers, arch, sm_count, *flags.values())
-        self._options = {"cache_dir": cache_dir, "cache_path": cache_path, "arch": arch, "sm_count": sm_count, **flags}
+        variables = path_variables()
+        if folder:
+            variables["KERNELGEN_CACHE_DIR"] = fixed_path(os.fsdecode(folder))
+        if layers is not None:
+            variables["KERNELGEN_CACHE_PATH"] = fixed_path_list(os.fsdecode(layers))
+        self._variables = variables  # with which another process finds the same files
+        self._options: dict[str, Any] = {"arch": arch, "sm_count": sm_count, **flags}
+        # A copy reads the variables afresh, as it may be on another machine, but a relative one would move.
+        if folder or variables["KERNELGEN_CACHE_DIR"] != os.environ.get("KERNELGEN_CACHE_DIR", ""):
+            self._options["cache_dir"] = variables["KERNELGEN_CACHE_DIR"]
+        if layers is not None or variables["KERNELGEN_CACHE_PATH"] != os.environ.get("KERNELGEN_CACHE_PATH", ""):
+            self._options["cache_path"] = variables["KERNELGEN_CACHE_PATH"]
         self._serial = next(_serials)
         _by_serial[self._serial] = self
 
@@ -72,17 +81,24 @@ class Context:
         return self
 
     def __reduce__(self) -> tuple[Callable[[], "Context"], tuple[()]]:
-        options: dict[str, Any] = self._options
-        return functools.partial(Context, **options), ()
+        return functools.partial(Context, **self._options), ()
+
+
+def path_variables() -> dict[str, str]:
+    """The variables that lead a context to its files, with their paths made absolute. Empty stands for unset."""
+    variables = {name: fixed_path(os.environ.get(name, "")) for name in ("KERNELGEN_CACHE_DIR", "HOME")}
+    variables["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", "")  # ignored if it is relative
+    variables["KERNELGEN_CACHE_PATH"] = fixed_path_list(os.environ.get("KERNELGEN_CACHE_PATH", ""))
+    # A bare name is the loader's to find.
+    if (nvrtc := os.environ.get("KERNELGEN_NVRTC", "")) and ("/" in nvrtc or os.path.isdir(nvrtc)):
+        variables["KERNELGEN_NVRTC"] = fixed_path(nvrtc)
+    return variables
 
 
 def default_context() -> Context:
     """The context of all that is given none. It reads the KERNELGEN_* variables when it is first used."""
-    global _default
-    with _default_lock:
-        if _default is None:
-            _default = Context()
-        return _default
+    # No lock, which a forked child could find held. Threads that race each make one, and the first is kept.
+    return _defaults.get(DEFAULT_SERIAL) or _defaults.setdefault(DEFAULT_SERIAL, Context())
 
 
 def native_context(context: Context | None) -> _native.Context:

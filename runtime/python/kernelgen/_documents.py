@@ -19,6 +19,20 @@ def encoded_path(path: PathLike) -> bytes:
     return encoded
 
 
+def fixed_path(path: PathLike) -> str:
+    """The same place whatever the working folder becomes. An empty path stays empty."""
+    text = os.fsdecode(path)
+    try:
+        return os.path.join(os.getcwd(), text) if text else text
+    except FileNotFoundError:  # the working folder has been removed
+        return text
+
+
+def fixed_path_list(paths: PathLike) -> str:
+    """For paths with colons between them."""
+    return ":".join(map(fixed_path, os.fsdecode(paths).split(":")))
+
+
 def is_path(document: object) -> bool:
     if isinstance(document, str):
         starts_as_json = document.lstrip("\ufeff \t\r\n").startswith(("{", "//", "/*")) and "{" in document

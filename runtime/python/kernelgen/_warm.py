@@ -5,11 +5,12 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelgen import _native
+from kernelgen._context import Context, default_context
 from kernelgen._documents import Document, PathLike, encoded_path, is_path, json_text
 from kernelgen._errors import BadInputError, Error
 from kernelgen._operator import Operator
@@ -62,13 +63,14 @@ def warm(
     It runs `kernelgen warm`, whose flags these are, and gives what that prints with --json. `arch` and `cache_dir`
     default to those of the operators' context.
     """
-    if arch is None and option_of_operators(inputs, "portable"):
+    contexts = {given._context or default_context() for given in inputs if isinstance(given, Operator)}
+    if arch is None and common_option(contexts, "portable"):
         raise BadInputError('arch is needed for the operators of a portable context, as in arch="sm_90"')
-    arch = arch or option_of_operators(inputs, "arch")
-    cache_dir = cache_dir or option_of_operators(inputs, "cache_dir")
+    arch = arch or common_option(contexts, "arch")
+    environment = program_environment() | variables_of(contexts, needs_folder=not cache_dir)
     options = {
         "arch": arch if arch is None or isinstance(arch, str) else ",".join(arch),
-        "cache-dir": cache_dir,
+        "cache-dir": cache_dir or None,
         "tp": tp,
         "page-size": page_size,
         "dtype": dtype_option(dtype),
@@ -81,7 +83,7 @@ def warm(
     with tempfile.TemporaryDirectory() as folder:
         paths = [path_of(given, f"inputs[{index}]", Path(folder)) for index, given in enumerate(inputs)]
         command = [str(PROGRAM), "warm", "--json", *flags, *(["--dry-run"] if dry_run else []), *paths]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=program_environment())
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
     return report_of(done, folder)
 
 
@@ -89,12 +91,24 @@ def dtype_option(dtype: Any) -> str | None:
     return None if dtype is None else dtype_text(dtype)
 
 
-def option_of_operators(inputs: Sequence[Any], name: str) -> Any:
-    contexts = [given._context for given in inputs if isinstance(given, Operator)]
-    values = {None if context is None else context._options[name] or None for context in contexts}
+def common_option(contexts: Collection[Context], name: str) -> Any:
+    return only_value({context._options[name] or None for context in contexts}, name)
+
+
+def only_value(values: set[Any], name: str) -> Any:
     if len(values) > 1:
         raise BadInputError(f"the operators' contexts differ in {name}; warm them apart, or give arch and cache_dir")
     return next(iter(values), None)
+
+
+def variables_of(contexts: Collection[Context], needs_folder: bool) -> dict[str, str]:
+    """Those that lead the program to the contexts' folder, and to all their layers, which may hold tuning results."""
+    if not contexts:
+        return {}
+    each = [context._variables for context in sorted(contexts, key=lambda context: context._serial)]
+    if needs_folder:
+        only_value({own["KERNELGEN_CACHE_DIR"] or (own["XDG_CACHE_HOME"], own["HOME"]) for own in each}, "cache_dir")
+    return each[0] | {"KERNELGEN_CACHE_PATH": ":".join(dict.fromkeys(own["KERNELGEN_CACHE_PATH"] for own in each))}
 
 
 def document_bytes(document: Any, origin: str) -> bytes:

@@ -1,6 +1,7 @@
 """Compiling ahead of time, a model's specs, and the packaged command."""
 
 import json
+import pickle
 import subprocess
 import sys
 
@@ -25,6 +26,25 @@ def test_an_operator_is_warmed_for_its_own_context(tmp_path):
         kernelgen.warm(merge, kernelgen.load(MERGE))
     kernelgen.warm(merge)
     assert (merge(**merge_inputs())["out"] == 2).all()
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_relative_paths_are_fixed_when_the_context_is_made(tmp_path, monkeypatch, by_variable):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "layer").mkdir()
+    monkeypatch.chdir(tmp_path)
+    paths = {"cache_dir": "own", "cache_path": "layer"}
+    for name in paths if by_variable else ():
+        monkeypatch.setenv(f"KERNELGEN_{name.upper()}", paths[name])
+    merge = kernelgen.load(MERGE, kernelgen.Context(no_compile=True, **{} if by_variable else paths))
+    monkeypatch.chdir("elsewhere")
+    for operator in (merge, pickle.loads(pickle.dumps(merge))):
+        with pytest.raises(kernelgen.NotCachedError, match=f"PATH={tmp_path}/layer .* --cache-dir {tmp_path}/own$"):
+            operator.prepare("cpu")
+    kernelgen.warm(MERGE, cache_dir=tmp_path / "layer")
+    assert kernelgen.warm(merge)["compiled"] == 0
+    assert list((tmp_path / "own").rglob("*.kernel"))
+    assert not list((tmp_path / "elsewhere").iterdir())
 
 
 def test_a_config_is_warmed_with_the_specs_that_model_specs_gives(tmp_path):
