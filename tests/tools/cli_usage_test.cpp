@@ -148,6 +148,52 @@ TEST_F(CliUsage, DoctorFailsOnlyForWhatIsNeeded) {
   EXPECT_FALSE(std::filesystem::exists(folder / "cache"));
 }
 
+TEST_F(CliUsage, DoctorWritesWhereEntriesGo) {
+  // A limit on the size of files stands in for a full disk, on which an empty file can still be made.
+  EXPECT_THAT(kernelgen("doctor", "KERNELGEN_NVRTC=/nowhere prlimit --fsize=8192").out,
+              HasSubstr("cannot be written: File too large"));
+  std::filesystem::create_directory(folder / "cache");
+  std::filesystem::create_directory_symlink("unmounted", folder / "cache/kernels");
+  EXPECT_THAT(kernelgen("doctor", kNoNvrtc).out, HasSubstr("cache/kernels cannot be written"));
+  std::filesystem::remove(folder / "cache/kernels");
+  EXPECT_THAT(kernelgen("doctor", kNoNvrtc).out, HasSubstr("cache (writable)"));
+  EXPECT_TRUE(std::filesystem::is_empty(folder / "cache"));
+}
+
+TEST_F(CliUsage, AnImpossibleShapeIsRefusedBeforeAnyWork) {
+  write_file_atomically(folder / "tree.json",
+                        R"({"op": "attention", "num_heads": 1, "head_dim": 64, "tree_mask": true})");
+  write_file_atomically(folder / "wide.json",
+                        R"({"op": "attention", "num_heads": 64, "head_dim": 256, "page_size": 1})");
+  for (const char* command : {"run", "bench", "tune"}) {
+    expect_refusal(formatted("{} wide.json --shape q=1 --shape kv=1000000k", command),
+                   "does not fit in this machine's");
+    expect_refusal(formatted("{} tree.json --shape q=1 --shape q=65", command), "covers 64 new tokens at most");
+  }
+  expect_refusal("explain wide.json --shape q=1000000k", R"(shape "q=1000000k": q: )");
+}
+
+TEST_F(CliUsage, AManifestMayGiveShapesToASpecWithInputs) {
+  write_file_atomically(folder / "all.json", R"({"shapes": ["q=2k"], "specs": [
+      {"op": "attention", "num_heads": 1, "head_dim": 64, "inputs": {"end": "int32"}, "mask": "kv_pos < end[seq]"}]})");
+  EXPECT_THAT(kernelgen("warm all.json --dry-run").out, HasSubstr("1 launch block"));
+}
+
+TEST_F(CliUsage, EmittedSpecsOfOneNameAreNumberedInOrder) {
+  const auto merge = [](int heads) {
+    return formatted(R"({{"op": "merge_attention", "num_heads": {}, "head_dim": 16}})", heads);
+  };
+  write_file_atomically(folder / "merge_attention-2.json", merge(2));
+  const std::vector specs = {merge(1), merge(3), merge(1), merge(2), merge(4)};
+  write_file_atomically(folder / "all.json", formatted(R"({{"specs": [{}]}})", joined(specs)));
+  EXPECT_THAT(kernelgen("warm merge_attention-2.json all.json --dry-run --emit-specs out").out,
+              HasSubstr("4 specs written"));
+  for (const auto& [suffix, heads] : {std::pair{"", 1}, {"-2", 2}, {"-3", 3}, {"-4", 4}}) {
+    EXPECT_EQ(read_spec(folder / formatted("out/merge_attention{}.json", suffix)).canonical,
+              parse_spec(merge(heads)).canonical);
+  }
+}
+
 TEST_F(CliUsage, AnAbsentCacheIsEmpty) {
   EXPECT_THAT(kernelgen("cache list").out, HasSubstr("no entries in"));
   EXPECT_THAT(kernelgen("--json cache stats").out, HasSubstr(R"("bytes": 0)"));

@@ -3,6 +3,7 @@
 #include "support/error.h"
 #include "tools/cli/common_options.h"
 #include "tools/cli/descriptions.h"
+#include "tools/cli/shape_limits.h"
 #include "tools/harness/call_tensors.h"
 #include "tools/harness/call_timing.h"
 #include "tools/harness/launch_cost.h"
@@ -162,6 +163,9 @@ Report bench_command(const CommonOptions& common, const BenchOptions& options) {
   const std::vector<NamedSpec> specs = load_specs(options.specs);
   const std::vector<NamedShape> shapes = parse_shapes(options.shapes);
   const Placement placement = choose_placement(common);
+  for (const NamedSpec& named : specs) {
+    for (const NamedShape& shape : shapes) check_runnable(named.spec, placement, shape.text, /*with_reference=*/false);
+  }
   const auto engine = std::make_shared<Engine>(engine_options(common, placement.target));
 
   JsonObject report;

@@ -6,6 +6,7 @@
 #include "tools/cli/destinations.h"
 #include "tools/cli/explain/kernel_section.h"
 #include "tools/cli/explain/mask_section.h"
+#include "tools/cli/shape_limits.h"
 #include "tools/cli/text_table.h"
 #include "tools/cli/tune/stored.h"
 
@@ -116,6 +117,7 @@ Report explain_command(const CommonOptions& common, const ExplainOptions& option
   const Spec& spec = named.spec;
   check_options(spec, options);
   const Placement placement = placement_for(common);
+  if (!options.shapes.empty()) check_plannable(spec, placement, joined(options.shapes, "+"));
   KernelCache cache(engine_options(common).cache);
   const auto tuned = TuningStore(cache).find(spec, *placement.target, placement.model());
   const ExplainedCall call = explained_call(spec, options);

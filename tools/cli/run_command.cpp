@@ -5,6 +5,7 @@
 #include "tools/cli/common_options.h"
 #include "tools/cli/descriptions.h"
 #include "tools/cli/destinations.h"
+#include "tools/cli/shape_limits.h"
 #include "tools/harness/call_tensors.h"
 #include "tools/harness/operators.h"
 #include "tools/harness/safetensors.h"
@@ -35,9 +36,10 @@ std::string shape_text(const Spec& spec, const RunOptions& options) {
   return options.shapes.empty() ? std::string(harness::default_shapes(spec).run) : joined(options.shapes, "+");
 }
 
-TensorSet obtain_inputs(const Spec& spec, const RunOptions& options) {
-  if (options.inputs) return read_inputs(spec, *options.inputs);
-  return harness::random_inputs(spec, harness::parse_workload(shape_text(spec, options)), options.seed);
+TensorSet random_inputs(const Spec& spec, const RunOptions& options, const Placement& placement) {
+  const std::string shape = shape_text(spec, options);
+  check_runnable(spec, placement, shape, options.check);
+  return harness::random_inputs(spec, harness::parse_workload(shape), options.seed);
 }
 
 struct Execution {
@@ -123,8 +125,9 @@ void add_check(Report& report, const harness::Comparison& comparison) {
 Report run_command(const CommonOptions& common, const RunOptions& options) {
   const auto [spec, label] = load_spec(options.spec);
   check_destination(options);
-  TensorSet tensors = harness::with_outputs(spec, obtain_inputs(spec, options));
   const Placement placement = choose_placement(common);
+  TensorSet tensors = harness::with_outputs(
+      spec, options.inputs ? read_inputs(spec, *options.inputs) : random_inputs(spec, options, placement));
   // Before the launch, which may change tensors in place.
   const auto expected = options.check ? harness::reference(spec, tensors) : std::vector<harness::ExpectedTensor>();
   const Execution execution = execute(common, placement, spec, tensors, {options.max_q_len, options.max_kv_len});

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "support/error.h"
+#include "tools/cli/shape_limits.h"
 #include "tools/cli/text_table.h"
 #include "tools/cli/tune/search.h"
 #include "tools/cli/tune/stored.h"
@@ -32,6 +33,14 @@ std::vector<std::string> default_timed_shapes(const Spec& spec) {
     shapes.insert(shapes.end(), {"q=1,kv=16k", "batch=8,q=1,kv=4k", "q=64,kv=8k"});
   }
   return shapes;
+}
+
+// The simulator runs them as one batch.
+void check_shapes(const Spec& spec, const Placement& placement, const std::vector<std::string>& shapes) {
+  const bool as_one = placement.simulated() && !shapes.empty();
+  for (const std::string& shape : as_one ? std::vector{joined(shapes, "+")} : shapes) {
+    check_runnable(spec, placement, shape, /*with_reference=*/true);
+  }
 }
 
 // On the simulator.
@@ -123,6 +132,7 @@ Report tune_command(const CommonOptions& common, const TuneOptions& options) {
   std::vector<std::vector<Knob>> knobs;
   knobs.reserve(specs.size());
   for (const NamedSpec& named : specs) knobs.push_back(chosen_knobs(named, *placement.target, options.only));
+  for (const NamedSpec& named : specs) check_shapes(named.spec, placement, options.shapes);
   Tuner tuner(common, options, placement);
   for (std::size_t index = 0; index < specs.size(); ++index) tuner.add(specs[index], knobs[index]);
   return tuner.report();

@@ -6,6 +6,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "runtime/launch_table.h"
 #include "support/error.h"
@@ -93,18 +94,31 @@ void store_blocks(KernelCache& cache, const TableJob& job) {
 }
 
 // Different specs of one name are numbered.
-std::vector<std::string> emit_specs(const fs::path& folder, const WarmRequests& requests) {
-  check_output_folder(folder);
+std::map<std::string, const WarmSpec*> files_for(const fs::path& folder, const std::vector<WarmSpec>& specs) {
+  struct Numbering {
+    int last = 0;
+    std::set<std::string_view> specs;  // those in the files up to `last`
+  };
+  std::map<std::string_view, Numbering> by_stem;
   std::map<std::string, const WarmSpec*> by_file;
-  for (const WarmSpec& wanted : requests.specs) {
-    for (int number = 1;; ++number) {
+  for (const WarmSpec& wanted : specs) {
+    Numbering& numbering = by_stem[wanted.stem];
+    while (!numbering.specs.contains(wanted.spec.canonical)) {
+      const int number = ++numbering.last;
       const fs::path file = folder / formatted("{}{}.json", wanted.stem, number == 1 ? "" : formatted("-{}", number));
-      if (by_file.try_emplace(file, &wanted).first->second->spec.canonical == wanted.spec.canonical) break;
+      numbering.specs.insert(by_file.try_emplace(file, &wanted).first->second->spec.canonical);
     }
   }
+  return by_file;
+}
+
+std::vector<std::string> emit_specs(const fs::path& folder, const WarmRequests& requests) {
+  check_output_folder(folder);
+  const std::map<std::string, const WarmSpec*> by_file = files_for(folder, requests.specs);
+  const InputFiles inputs(requests.files_read);
   std::vector<std::string> files;
   for (const auto& [file, wanted] : by_file) {
-    check_not_an_input("--emit-specs", files.emplace_back(file), requests.files_read);
+    inputs.check_not_among("--emit-specs", files.emplace_back(file));
     std::error_code absent;
     if (fs::exists(file, absent) && read_argument(file) != wanted->json) {
       refuse("--emit-specs would replace {}, which differs; delete it, or name another folder", file);

@@ -44,7 +44,11 @@ FreeSizes token_sizes(const Workload& workload, int64_t page_size) {
 }
 
 FreeSizes free_sizes(const AttentionSpec& spec, const Workload& workload) {
-  return batch_sizes(workload, spec.page_size.value_or(1));
+  FreeSizes sizes = batch_sizes(workload, spec.page_size.value_or(1));
+  const auto sample_size =
+      std::max<int64_t>({workload.longest(&Sequence::kv_len), std::ssize(workload.sequences), spec.num_heads});
+  for (const expression::Input& input : spec.inputs()) sizes.emplace(input.length_label, sample_size);
+  return sizes;
 }
 
 FreeSizes free_sizes(const MergeSpec& /*spec*/, const Workload& workload) {
