@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -73,6 +74,11 @@ struct RecordPage {
   bool is_full() const { return records == nullptr || used == records->size(); }
 };
 
+struct RecordPages {
+  ForkSafeMutex mutex;
+  std::map<std::pair<const Driver*, std::uint64_t>, std::vector<RecordPage>> by_context;
+};
+
 RecordPage pinned_page(const Driver& driver) {
   constexpr std::string_view kAction = "pinning memory for the kernels' reports of wrong metadata";
   const RelaxedCapture relaxed(driver);
@@ -86,9 +92,7 @@ RecordPage pinned_page(const Driver& driver) {
 }  // namespace
 
 FaultLog::FaultLog(const Driver& driver, std::uint64_t context_id) {
-  static std::mutex mutex;
-  // Never destroyed: other threads may still launch while the process exits.
-  static auto& pinned = *new std::map<std::pair<const Driver*, std::uint64_t>, std::vector<RecordPage>>;
+  auto& [mutex, pinned] = process_wide<RecordPages>();
   const std::lock_guard lock(mutex);
   std::vector<RecordPage>& pages = pinned[{&driver, context_id}];
   if (pages.empty() || pages.back().is_full()) pages.push_back(pinned_page(driver));
@@ -101,8 +105,7 @@ FaultLog::FaultLog(const Driver& driver, std::uint64_t context_id) {
 
 void FaultLog::report() const {
   // Of the threads that see one fault, the first reports it.
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(process_wide<RecordPages>().mutex);
   const std::uint32_t recorded = std::atomic_ref(record_->recorded).load(std::memory_order_acquire);
   const std::atomic_ref reported(record_->reported);
   if (reported.load(std::memory_order_relaxed) == recorded) return;

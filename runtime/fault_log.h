@@ -3,10 +3,10 @@
 #include <atomic>
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "runtime/driver/driver.h"
+#include "support/fork.h"
 
 namespace kg {
 struct FaultRecord;
@@ -47,7 +47,7 @@ class FaultLogs {
   void check() const;
 
  private:
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::map<std::pair<const Driver*, std::uint64_t>, FaultLog> logs_;
 };
 

@@ -20,6 +20,7 @@
 #include "runtime/kv/retirement.h"
 #include "runtime/kv/stream_order.h"
 #include "runtime/kv/view.h"
+#include "support/fork.h"
 
 namespace kernelgen::kv {
 
@@ -47,7 +48,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   const NamedViews& tensors(int layer) const;
 
   // Whether this process is a forked child of the one that made the pool. Nothing else may be called then.
-  bool is_inherited() const { return fork_depth() != fork_depth_; }
+  bool is_inherited() const { return process_generation() != generation_; }
   void check_process() const;
 
   StreamOrder& order() { return order_; }
@@ -102,7 +103,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::int64_t page_size_;
   std::int64_t budget_bytes_;
   std::int64_t chunk_bytes_ = 0;
-  std::int64_t fork_depth_ = fork_depth();
+  std::uint32_t generation_ = process_generation();
   std::optional<Scratch> scratch_;
   std::vector<Group> groups_;
   std::vector<PlacedLayer> layers_;

@@ -1,37 +1,28 @@
 #include "runtime/kv/retirement.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "runtime/kv/stream_order.h"
+#include "support/fork.h"
 
 namespace kernelgen::kv {
 namespace {
 
 using Objects = std::vector<std::shared_ptr<const void>>;
 
-struct Process {
-  const Process* parent = nullptr;
-  std::int64_t fork_depth = 0;
-  std::atomic<bool> any_retired = false;
-  std::mutex mutex;
-  std::map<std::pair<const Driver*, int>, Objects> retired;  // by device
+struct Retired {
+  std::atomic<bool> any = false;
+  ForkSafeMutex mutex;
+  // By process generation and device, so that a forked child never frees its parent's.
+  std::map<std::tuple<std::uint32_t, const Driver*, int>, Objects> by_device;
   Objects inherited;
 };
-
-// Never destroyed, since the driver may have shut down by then. A forked child starts one of its own.
-Process& this_process() {
-  static Process* process = new Process;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { process = new Process{process, process->fork_depth + 1}; });
-  return *process;
-}
 
 bool sees_capture(const Driver& driver, Streams streams) {
   const auto is_capturing = [&](CUstream stream) {
@@ -43,24 +34,22 @@ bool sees_capture(const Driver& driver, Streams streams) {
 }
 
 void keep(Objects objects, Device device) {
-  Process& process = this_process();
-  const std::lock_guard lock(process.mutex);
-  Objects& kept = process.retired[{device.driver, device.ordinal}];
+  auto& retired = process_wide<Retired>();
+  const std::lock_guard lock(retired.mutex);
+  Objects& kept = retired.by_device[{process_generation(), device.driver, device.ordinal}];
   for (auto& object : objects) kept.push_back(std::move(object));
-  process.any_retired = true;
+  retired.any = true;
 }
 
 Objects take_kept(Device device) {
-  Process& process = this_process();
-  const std::lock_guard lock(process.mutex);
-  auto entry = process.retired.extract({device.driver, device.ordinal});
-  process.any_retired = !process.retired.empty();
+  auto& retired = process_wide<Retired>();
+  const std::lock_guard lock(retired.mutex);
+  auto entry = retired.by_device.extract({process_generation(), device.driver, device.ordinal});
+  retired.any = !retired.by_device.empty();
   return entry ? std::move(entry.mapped()) : Objects{};
 }
 
 }  // namespace
-
-std::int64_t fork_depth() { return this_process().fork_depth; }
 
 void free_unless_capturing(std::shared_ptr<const void> object, Device device, Streams streams) {
   Objects one;
@@ -70,7 +59,7 @@ void free_unless_capturing(std::shared_ptr<const void> object, Device device, St
 }
 
 void free_retired(Device device, Streams streams) {
-  if (!this_process().any_retired) return;
+  if (!process_wide<Retired>().any) return;
   const Driver& driver = *device.driver;
   const DeviceScope scope(device);
   const RelaxedCapture relaxed(driver);  // another GPU may be capturing
@@ -83,8 +72,9 @@ void free_retired(Device device, Streams streams) {
 }
 
 void abandon_inherited(std::shared_ptr<const void> object) {
-  const std::lock_guard lock(this_process().mutex);
-  this_process().inherited.push_back(std::move(object));
+  auto& retired = process_wide<Retired>();
+  const std::lock_guard lock(retired.mutex);
+  retired.inherited.push_back(std::move(object));
 }
 
 }  // namespace kernelgen::kv

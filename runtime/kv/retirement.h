@@ -1,16 +1,12 @@
 // When pools and caches are destroyed: not during a capture, and never in a forked child.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <span>
 
 #include "runtime/device.h"
 
 namespace kernelgen::kv {
-
-// How many forks lie between this process and the first that asked.
-std::int64_t fork_depth();
 
 // The streams that the caller knows may be capturing. The driver cannot list them, but for the blocking ones, for which
 // the legacy stream stands.
