@@ -40,12 +40,15 @@ CallPattern::CallPattern(const kernelgen_call& call, const BoundCall& bound)
 // A tensor's first and last sizes are those that vary from step to step. Calls that differ in nothing else share a set
 // of the launch cache, where at worst they cost each other a plan.
 std::uint64_t CallPattern::hash_of(const kernelgen_call& call) {
+  if (call.arguments == nullptr) return 0;
   std::uint64_t hash = 0;
+  std::int32_t device = 0;
   for (const auto& [name, tensor] : std::span(call.arguments, call.argument_count)) {
     if (tensor == nullptr || tensor->ndim < 1 || tensor->ndim > kMaxRank || tensor->shape == nullptr) continue;
     hash = (hash + tensor->shape[0]) * kHashFactor + tensor->shape[tensor->ndim - 1];
+    device = tensor->device.index;
   }
-  return (hash * kHashFactor) >> 32;
+  return ((hash + device) * kHashFactor) >> 32;
 }
 
 template <int kRank>

@@ -17,7 +17,7 @@ class CallPattern {
   // `bound` is `call`, bound.
   CallPattern(const kernelgen_call& call, const BoundCall& bound);
 
-  // Equal for calls that match one pattern. It takes any call that device_of() does.
+  // Equal for calls that match one pattern. It takes any call.
   static std::uint64_t hash_of(const kernelgen_call& call);
 
   // Whether the call differs in its addresses at most. If so, `addresses` has them.

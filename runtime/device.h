@@ -33,6 +33,7 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
+  bool changed_context() const { return pushed_; }
   // Unlike a context's address, its id is never used again.
   std::uint64_t context_id() const;
 

@@ -38,8 +38,8 @@ void fix_paths(KernelCacheOptions& cache) {
 // CUDA does not survive a fork, and a child that called it could wait on a lock that its parent held.
 const Driver& installed_driver() {
   static constinit std::atomic<std::uint32_t> opened_in = 0;
-  std::uint32_t opener = 0;
-  if (!opened_in.compare_exchange_strong(opener, process_generation()) && opener != process_generation()) {
+  if (opened_in == 0) opened_in = process_generation();
+  if (opened_in != process_generation()) {
     fail(ErrorKind::kUnavailable,
          "this process was forked from one that uses CUDA, so it cannot use a GPU; start it with exec, as Python's "
          "\"spawn\" method does");

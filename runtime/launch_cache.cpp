@@ -7,17 +7,18 @@ namespace kernelgen {
 
 LaunchCache::Entry* LaunchCache::find(const Key& key, CallAddresses& addresses) {
   for (Way& way : sets_[key.hash % kSets]) {
-    if (way.hash == key.hash && way.entry && way.entry->owner == key.owner &&
-        way.entry->pattern.matches(key.call, addresses)) {
+    if (way.hash == key.hash && way.entry && way.entry->owner.operator_serial == key.operator_serial &&
+        way.entry->owner.context_is_current() && way.entry->pattern.matches(key.call, addresses)) {
       return &use(way, false);
     }
   }
   return nullptr;
 }
 
-LaunchCache::Entry& LaunchCache::insert(const Key& key, const BoundCall& bound, ReadyLaunch launch) {
+LaunchCache::Entry& LaunchCache::insert(const Key& key, const Owner& owner, const BoundCall& bound,
+                                        ReadyLaunch launch) {
   Way& oldest = *std::ranges::min_element(sets_[key.hash % kSets], {}, &Way::last_use);
-  oldest.entry = std::make_unique<Entry>(Entry{key.owner, {key.call, bound}, std::move(launch)});
+  oldest.entry = std::make_unique<Entry>(Entry{owner, {key.call, bound}, std::move(launch)});
   oldest.hash = key.hash;
   return use(oldest, true);
 }

@@ -27,7 +27,6 @@ class LaunchCache {
       unsigned long long current = 0;
       return driver->context_get_id(nullptr, &current) == CUDA_SUCCESS && current == context_id;
     }
-    bool operator==(const Owner&) const = default;
   };
 
   struct Entry {
@@ -37,24 +36,23 @@ class LaunchCache {
   };
 
   struct Key {
-    Key(const Owner& key_owner, const kernelgen_call& key_call)
-        : owner(key_owner),
-          call(key_call),
-          hash(CallPattern::hash_of(call) + owner.operator_serial + 31 * owner.context_id) {}
+    Key(std::uint64_t serial, const kernelgen_call& key_call)
+        : operator_serial(serial), call(key_call), hash(CallPattern::hash_of(call) + serial) {}
 
-    Owner owner;
+    std::uint64_t operator_serial;
     const kernelgen_call& call;
     std::uint64_t hash;
   };
 
   static LaunchCache& of_this_thread() { return PerThread<LaunchCache>::get(); }
 
-  // Results are valid until the next insert. A hit also gives the call's addresses.
+  // Results are valid until the next insert. Only an entry of the current CUDA context is found, and its pattern
+  // vouches for that context's device. A hit also gives the call's addresses.
   Entry* find(const Key& key, CallAddresses& addresses);
-  Entry& insert(const Key& key, const BoundCall& bound, ReadyLaunch launch);
+  Entry& insert(const Key& key, const Owner& owner, const BoundCall& bound, ReadyLaunch launch);
 
-  // The operator's latest entry, if it serves this call in the current CUDA context. The layers of a step repeat one
-  // shape, so this is the usual hit. It needs no hash, and the pattern vouches for the context's device.
+  // The same, among the operator's latest entry alone. The layers of a step repeat one shape, so this is the usual hit,
+  // and it needs no hash.
   Entry* find_latest(std::uint64_t operator_serial, const kernelgen_call& call, CallAddresses& addresses) {
     const auto [way, likely_next] = latest_[operator_serial % latest_.size()];
     if (!likely_next) return nullptr;

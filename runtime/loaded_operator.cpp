@@ -89,14 +89,17 @@ void LoadedOperator::launch(const kernelgen_call& call) {
 
 template <class Use>
 auto LoadedOperator::with_looked_up(const kernelgen_call& call, CallAddresses& addresses, Use use) {
+  LaunchCache& cache = LaunchCache::of_this_thread();
+  const LaunchCache::Key key(serial_, call);
+  if (LaunchCache::Entry* const hit = cache.find(key, addresses)) return use(hit->launch, *hit->owner.driver);
+
   const Device device = engine_->device_for(device_of(call));
   const DeviceScope scope(device);
-  LaunchCache& cache = LaunchCache::of_this_thread();
-  const LaunchCache::Key key({serial_, device.driver, scope.context_id()}, call);
-  LaunchCache::Entry* entry = cache.find(key, addresses);
+  LaunchCache::Entry* entry = scope.changed_context() ? cache.find(key, addresses) : nullptr;
   if (entry == nullptr) {
     const BoundCall bound(spec_.signature, call);
-    entry = &cache.insert(key, bound, make_ready(bound, program_for(device, scope), stream_of(call)));
+    entry = &cache.insert(key, {serial_, device.driver, scope.context_id()}, bound,
+                          make_ready(bound, program_for(device, scope), stream_of(call)));
     addresses = bound.addresses();
   }
   return use(entry->launch, *device.driver);

@@ -27,7 +27,7 @@ void bind_maps(AttentionArgument& argument, const CallView& call, bool paged, in
   const std::string_view values = paged ? "v_cache" : "v";
   const TensorMapShape key_map = map_of(call[keys], paged, box_keys);
   const TensorMapShape value_map = map_of(call[values], paged, box_keys);
-  if (!key_map.describable() || !value_map.describable()) return;
+  if (!key_map.describable() || (value_map != key_map && !value_map.describable())) return;
   argument.bind_tensor_map(argument.params().key_map, keys, key_map);
   argument.bind_tensor_map(argument.params().value_map, values, value_map);
   argument.params().has_maps = 1;
