@@ -1,10 +1,12 @@
 #include "runtime/fault_log.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <memory>
 #include <mutex>
+#include <new>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -61,11 +63,10 @@ std::string text_of(const kg::FaultRecord& fault) {
       fault.value < fault.bound ? "at least" : "at most", fault.bound, text->reason);
 }
 
-// Memory is pinned by the page, so the logs of a CUDA context share pages. They are the process's own memory and not
-// the driver's, so they can still be read once the context is gone, or in a forked child.
+// Memory is pinned by the page, so the logs of a CUDA context share pages.
 struct RecordPage {
   static constexpr std::size_t kBytes = 4096;
-  struct alignas(kBytes) Records : std::array<kg::FaultRecord, kBytes / sizeof(kg::FaultRecord)> {};
+  using Records = std::array<kg::FaultRecord, kBytes / sizeof(kg::FaultRecord)>;
 
   Records* records = nullptr;
   CUdeviceptr device_address = 0;
@@ -79,19 +80,32 @@ struct RecordPages {
   std::map<std::pair<const Driver*, std::uint64_t>, std::vector<RecordPage>> by_context;
 };
 
+// The process's own memory, unlike the driver's, can still be read once the CUDA context is gone. It is mapped as
+// shared, or a write after a fork could move it away from the page that the GPU has. Null if the driver will not pin
+// it, as under confidential computing.
+void* registered_page(const Driver& driver) {
+  void* const memory = ::mmap(nullptr, RecordPage::kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return nullptr;
+  if (driver.host_register(memory, RecordPage::kBytes, CU_MEMHOSTREGISTER_DEVICEMAP) == CUDA_SUCCESS) return memory;
+  ::munmap(memory, RecordPage::kBytes);
+  return nullptr;
+}
+
 RecordPage pinned_page(const Driver& driver) {
   constexpr std::string_view kAction = "pinning memory for the kernels' reports of wrong metadata";
   const RelaxedCapture relaxed(driver);
-  auto records = std::make_unique<RecordPage::Records>();
-  driver.check(driver.host_register(records.get(), RecordPage::kBytes, CU_MEMHOSTREGISTER_DEVICEMAP), kAction);
-  RecordPage page{records.release()};
-  driver.check(driver.host_device_address(&page.device_address, page.records, 0), kAction);
+  void* memory = registered_page(driver);
+  if (memory == nullptr) {
+    driver.check(driver.host_allocate(&memory, RecordPage::kBytes, CU_MEMHOSTALLOC_DEVICEMAP), kAction);
+  }
+  RecordPage page{new (memory) RecordPage::Records{}};
+  driver.check(driver.host_device_address(&page.device_address, memory, 0), kAction);
   return page;
 }
 
 }  // namespace
 
-FaultLog::FaultLog(const Driver& driver, std::uint64_t context_id) {
+FaultLog::FaultLog(const Driver& driver, std::uint64_t context_id) : generation_(process_generation()) {
   auto& [mutex, pinned] = process_wide<RecordPages>();
   const std::lock_guard lock(mutex);
   std::vector<RecordPage>& pages = pinned[{&driver, context_id}];
@@ -121,7 +135,9 @@ FaultLog FaultLogs::of(const Driver& driver, std::uint64_t context_id) {
 
 void FaultLogs::check() const {
   const std::lock_guard lock(mutex_);
-  for (const auto& [context, log] : logs_) log.check();
+  for (const auto& [context, log] : logs_) {
+    if (!log.is_inherited()) log.check();
+  }
 }
 
 }  // namespace kernelgen

@@ -22,6 +22,8 @@ class FaultLog {
   FaultLog(const Driver& driver, std::uint64_t context_id);
 
   std::uint64_t device_address() const { return device_address_; }
+  // Whether a forked child has it from its parent, whose faults these are.
+  bool is_inherited() const { return generation_ != process_generation(); }
 
   // Refuses, once, for a fault that has been recorded.
   void check() const {
@@ -38,6 +40,7 @@ class FaultLog {
   std::uint32_t* recorded_;  // its counters
   std::uint32_t* reported_;
   std::uint64_t device_address_;
+  std::uint32_t generation_;
 };
 
 // An engine's logs, one for each CUDA context. Thread-safe.

@@ -55,8 +55,8 @@ void KvAppendSpec::check_metadata(const HostMetadata& metadata) const {
   const IndexTensor positions = metadata["positions"];
   const std::int64_t rows = metadata.call()["cos_sin"].sizes[0];
   for (std::int64_t token = 0; token < positions.size(); ++token) {
-    if (slots.at(token) < 0) continue;
     const std::int64_t position = positions.at(token);
+    if (position < 0 && slots.at(token) < 0) continue;  // padding
     if (position < 0 || position >= rows) refuse("positions[{}] is {}, but cos_sin has {} rows", token, position, rows);
   }
 }

@@ -187,7 +187,7 @@ void Pool::make_room_for(const Choices& choices, CUstream stream) {
   if (driver.is_capturing(stream)) refuse("the KV pool cannot grow while the stream is being captured");
   const RelaxedCapture relaxed(driver);
   // Queued work may still use released pages, or read the scratch.
-  if (has_views_ || !order_.is_current(stream)) {
+  if (has_views_ || !order_.is_current(device_, stream)) {
     wait_for_device(driver);
   } else {
     driver.check(driver.stream_synchronize(stream), "waiting to grow the KV pool");

@@ -21,8 +21,8 @@ class StreamOrder {
  public:
   using StreamId = unsigned long long;
 
-  // Whether `use` would have nothing to do. It does not call the driver.
-  bool is_current(CUstream stream) const { return stream == current_ && stream != CU_STREAM_PER_THREAD; }
+  // Whether `use` would have nothing to do. It waits for nothing.
+  bool is_current(Device device, CUstream stream) const;
 
   // What is queued on `stream` from now on runs after the pool's earlier work. A capturing stream runs nothing, so it
   // is left alone and has no id.
@@ -33,7 +33,8 @@ class StreamOrder {
  private:
   std::mutex mutex_;
   std::atomic<CUstream> current_ = CU_STREAM_PER_THREAD;
-  std::optional<StreamId> current_id_;  // unlike a handle, it is never used again
+  std::atomic<StreamId> id_of_current_ = 0;  // a copy that is read with no lock
+  std::optional<StreamId> current_id_;       // unlike a handle, it is never used again
   bool others_are_busy_ = false;
 };
 

@@ -20,8 +20,10 @@
 
 namespace kg::kda {
 
+inline bool overshoots(float beta) { return beta > 1; }
+
 // The margin is for keys that were normalised by the caller, and then rounded.
-inline bool overshoots(float beta, float key_square = 1) { return beta * key_square > 1.03125F; }
+inline bool overshoots(float beta, float key_square) { return beta * key_square > (overshoots(beta) ? 1 : 1.03125F); }
 
 template <ChunkLayout kLayout>
 struct ChunkTiles {

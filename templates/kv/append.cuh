@@ -48,7 +48,7 @@ void append(const Params& params) {
       [&](int own, int index, const Piece<Config>& piece) { write_piece(params, token, index, piece, pieces[own]); });
   token.report_wrong_slot(params);
   if constexpr (Config::kRopeDim != 0) {
-    if (token.has_slot() && token.is_first_thread()) Rope<Config>::report_wrong_position(params, token.index());
+    if (token.is_first_thread()) Rope<Config>::report_wrong_position(params, token);
   }
 }
 

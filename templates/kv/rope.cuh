@@ -31,10 +31,12 @@ struct alignas(16) Rope {
     });
   }
 
-  static void report_wrong_position(const Params& params, int token) {
-    const i64 position = read_entry(params.positions, token);
-    if (position >= 0 && position < params.position_count) return;
-    record_fault(params.faults, Rule::kRopePosition, {token}, position, position < 0 ? 0 : params.position_count - 1);
+  // A token with no slot may still need its query, so it is padding only if its position is negative too.
+  static void report_wrong_position(const Params& params, const Token<Config>& token) {
+    const i64 position = read_entry(params.positions, token.index());
+    if (position < 0 ? !token.has_slot() : position < params.position_count) return;
+    record_fault(params.faults, Rule::kRopePosition, {token.index()}, position,
+                 position < 0 ? 0 : params.position_count - 1);
   }
 
   void share(int index, const Chunk& piece) {

@@ -76,6 +76,17 @@ TEST(KdaBeta, UnderOneOvershootsOnLongKeys) {
   });
 }
 
+TEST(KdaBeta, JustOverOneIsPreciseOnARepeatedKeyWithNewValues) {
+  on_every_route(kda_spec(kBareRecurrence), [](const RoutedRig& rig) {
+    TensorSet inputs = rig.random_inputs("q=512");
+    repeat_first_row(inputs.at("k"));
+    fill(inputs.at("g"), -1e-3);
+    set_overshoot(inputs, 1.02);
+    ASSERT_THAT(inputs.at("beta").values(), testing::Each(testing::Gt(1)));
+    rig.check_on_route(inputs);
+  });
+}
+
 // The largest chunks, on the least shared memory, go one to a round and have no second stage in the scan.
 TEST(KdaBeta, MayPassOneAnywhereInABatch) {
   const std::string largest = kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",

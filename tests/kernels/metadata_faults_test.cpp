@@ -126,6 +126,9 @@ TEST(MetadataFault, NamesAPositionPastTheAnglesUnlessItsRowIsPadding) {
   TensorSet wrong = with_entry(valid, "positions", 2, static_cast<double>(rows));
   wrong.at("slot_mapping") = int32_vector({3, 2, 1, 0});
   expect_fault(rig, wrong, formatted("positions[2] is {}, but must be at most {};", rows, rows - 1));
+  expect_fault(rig, with_entry(wrong, "slot_mapping", 2, -1), formatted("positions[2] is {},", rows));
+  wrong.at("positions").set(2, -1);
+  expect_fault(rig, wrong, "positions[2] is -1, but must be at least 0;");
   const TensorSet padded = with_entry(wrong, "slot_mapping", 2, -1);
   EXPECT_EQ(rig.run(padded).fault, "");
   harness::check_inputs(rig.spec(), padded);

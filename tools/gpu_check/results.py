@@ -1,6 +1,7 @@
 """What the steps found: the results file and its readable summary."""
 
 import json
+import shutil
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -87,6 +88,8 @@ class Results:
         text = json.dumps(json.loads(text, parse_constant=str), indent=1)
         partial = file.with_name(file.name + ".partial")
         partial.write_text(text + "\n", encoding="utf-8")
+        if file.exists():
+            shutil.copymode(file, partial)
         partial.replace(file)
 
 

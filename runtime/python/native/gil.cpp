@@ -65,7 +65,8 @@ std::exception_ptr GilReleased::run_signal_handlers() {
 }
 
 void refuse_in_signal_handler() {
-  if (in_signal_handler) refuse("kernelgen cannot be called from a signal handler while a simulated launch runs");
+  if (in_signal_handler)
+    refuse("kernelgen cannot launch or allocate from a signal handler while a simulated launch runs");
 }
 
 }  // namespace kernelgen::python

@@ -30,13 +30,12 @@ class GilReleased {
   PyThreadState* state_;
 };
 
-// A handler that runs in the middle of a launch must not disturb what the launch uses.
+// For work that may launch: a handler that runs in the middle of a launch must not start another.
 void refuse_in_signal_handler();
 
 // `work` takes the GilReleased.
 template <class Work>
 auto with_gil_released(Work work) {
-  refuse_in_signal_handler();
   const auto released = [&] {
     GilReleased guard;
     return work(guard);
@@ -66,6 +65,7 @@ auto without_gil(Work work) {
 // while it launches, and must be safe to abandon.
 template <class Work>
 auto interruptibly(Work work) {
+  refuse_in_signal_handler();
   std::exception_ptr raised;
   try {
     return with_gil_released([&](GilReleased& guard) {

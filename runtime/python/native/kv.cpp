@@ -71,6 +71,7 @@ std::shared_ptr<Object> handle_of(std::shared_ptr<Object> object) {
 // The pool has reclaimed its own idle memory before it fails, but only Python can reach the rest of the process's.
 template <class Work>
 auto making_room(kernelgen_device device, Work work) {
+  refuse_in_signal_handler();
   try {
     return without_gil(work);
   } catch (const kv::DeviceFull&) {
@@ -80,8 +81,8 @@ auto making_room(kernelgen_device device, Work work) {
 }
 
 void use_stream(kv::Pool& pool, CUstream stream) {
-  if (pool.order().is_current(stream)) return;
   pool.check_process();
+  if (pool.order().is_current(pool.device(), stream)) return;
   without_gil([&] { pool.use_stream(stream); });
 }
 

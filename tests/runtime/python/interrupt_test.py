@@ -61,6 +61,14 @@ def test_a_handler_that_returns_lets_the_launch_go_on(long_inputs):
         attention(**long_inputs)
 
 
+def test_a_handler_may_make_a_call_that_launches_nothing(long_inputs):
+    def load_and_stop(*_):
+        raise TimeoutError(kernelgen.load(PACKED).spec["op"])
+
+    with pytest.raises(TimeoutError, match="attention"), signalled(load_and_stop):
+        attention(**long_inputs)
+
+
 def test_a_handler_cannot_launch_in_the_middle_of_a_launch(long_inputs):
     with (
         pytest.raises(kernelgen.BadInputError, match="signal handler"),

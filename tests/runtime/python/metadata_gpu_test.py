@@ -1,5 +1,7 @@
 """Wrong metadata and padding rows on a GPU, where no host check comes first."""
 
+import os
+
 import pytest
 from small_attention import PACKED, packed_inputs
 
@@ -25,6 +27,24 @@ def test_the_next_call_names_the_fault_once():
     with pytest.raises(kernelgen.BadInputError, match=r"attention .* cu_seqlens_k\[2\] is 99"):
         attention(**on_gpu())
     attention(**on_gpu())
+
+
+def test_faults_are_still_reported_after_a_fork_and_only_to_the_parent():
+    context, wrong = kernelgen.Context(), on_gpu()
+    attention = kernelgen.load(PACKED, context)
+    for offset in (97, 98, 99):
+        wrong["cu_seqlens_k"][2] = offset
+        attention(**wrong)
+        torch.cuda.synchronize()
+        if (child := os.fork()) == 0:
+            try:
+                context.check()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        with pytest.raises(kernelgen.BadInputError, match=f"is {offset}"):
+            context.check()
 
 
 def test_check_finds_a_replays_fault_and_waits_for_nothing():

@@ -436,6 +436,12 @@ def test_scales_calibrated_on_each_heads_peak_give_no_warning():
         model(tokens, past_key_values=PagedCache(model, kv_dtype="fp8", k_scale=k_scale, v_scale=v_scale))
 
 
+def test_fp8_warns_of_one_head_whose_scale_is_far_too_large(llama):
+    scales = [[0.02, 1e4]] * llama.config.num_hidden_layers
+    with pytest.warns(RuntimeWarning, match="lost the bits of layer .*v_scale"):
+        llama(random_tokens(1, 20), past_key_values=PagedCache(llama, kv_dtype="fp8", v_scale=scales))
+
+
 def test_fp8_warns_when_later_tokens_are_clipped(llama):
     tokens, cache = random_tokens(1, 20), PagedCache(llama, kv_dtype="fp8")
     logits_in_chunks(llama, tokens, cache, [10])

@@ -55,20 +55,21 @@ class Scales:
             return
         scales = self._found if self._given is None else self._given
         codes = torch.stack(list(peaks.values())) / torch.stack([scales[layer] for layer in peaks])
-        for layer, code in zip(peaks, codes.amax(1).tolist(), strict=True):
-            if loss := self._loss(layer, code):
+        for layer, heads in zip(peaks, codes.tolist(), strict=True):
+            # A head's own scale must suit it, whereas a shared one is set by the largest head.
+            if loss := self._loss(layer, heads if len(scales[layer]) > 1 else [max(heads)]):
                 warnings.warn(f"the fp8 cache {loss}", RuntimeWarning, stacklevel=2)
 
-    def _loss(self, layer: int, peak_code: float) -> str | None:
+    def _loss(self, layer: int, peak_codes: list[float]) -> str | None:
         """The text holds no measured value, so that Python shows it once and not for each token."""
-        clipped = peak_code > _CLIPPED_ABOVE
+        clipped = max(peak_codes) > _CLIPPED_ABOVE
         if self._given is None:
             advice = f"give PagedCache a {self.name}, or a longer first prompt"
             found = f"the {self.name} found from its first tokens"
             return f"clipped layer {layer}, which outgrew {found}; {advice}" if clipped else None
         if clipped:
             return f"clipped layer {layer}, which passes {_LARGEST_CODE} times its {self.name}; give a larger one"
-        if 0 < peak_code < _LEAST_NORMAL_CODE:
+        if any(0 < code < _LEAST_NORMAL_CODE for code in peak_codes):
             return f"lost the bits of layer {layer}, which stays under a 64th of its {self.name}; give a smaller one"
         return None
 
