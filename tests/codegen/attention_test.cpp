@@ -86,16 +86,19 @@ TEST(AttentionKernels, EachFieldChangesTheKeysThatDependOnIt) {
   EXPECT_THAT(new_kernels(R"("num_heads": 6, "num_kv_heads": 2, "head_dim": 64)"), all);
   EXPECT_THAT(new_kernels(R"("num_heads": 8, "num_kv_heads": 4, "head_dim": 64)"), all);
 
-  EXPECT_THAT(new_kernels(base + R"(, "causal": false)"), all_but_combine);
-  EXPECT_THAT(new_kernels(base + R"(, "page_size": 1)"), all_but_combine);
-  EXPECT_THAT(new_kernels(R"("num_heads": 4, "num_kv_heads": 1, "head_dim": 64)"), all_but_combine);
+  // The combine kernel audits the batch.
+  EXPECT_THAT(new_kernels(base + R"(, "causal": false)"), all);
+  EXPECT_THAT(new_kernels(base + R"(, "page_size": 1)"), all);
+  EXPECT_THAT(new_kernels(base + R"(, "tree_mask": true)"), all);
+  EXPECT_THAT(new_kernels(R"("num_heads": 4, "num_kv_heads": 1, "head_dim": 64)"), all);
+
   EXPECT_THAT(new_kernels(R"("num_heads": 8, "num_kv_heads": 2, "head_dim": 56, "v_head_dim": 64, "scale": 0.125)"),
               all_but_combine);
 
   for (const char* field : {R"("softcap": 30)", R"("sinks": true)", R"("score": "2 * score")"}) {
     EXPECT_THAT(new_kernels(formatted("{}, {}", base, field)), all) << field;
   }
-  for (const char* field : {R"("alibi": true)", R"("tree_mask": true)", R"("mask": "seq < 2")"}) {
+  for (const char* field : {R"("alibi": true)", R"("mask": "seq < 2")"}) {
     EXPECT_THAT(new_kernels(formatted("{}, {}", base, field)), all_but_combine) << field;
   }
 }

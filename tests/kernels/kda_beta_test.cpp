@@ -109,7 +109,7 @@ TEST(KdaBeta, CostsMoreOnlyInTheHeadsWhereItPassesOne) {
     const auto flops = [&] { return rig.check(inputs, route.hints).counters.value().mma_flops; };
     set_overshoot(inputs, 0.1);
     const auto least = flops();
-    set_overshoot(inputs, 1);
+    fill(inputs.at("beta"), 1);  // on keys that were rounded from a length of 1
     EXPECT_EQ(flops(), least);
     set_overshoot(inputs, 1.5);
     const auto most = flops();

@@ -196,7 +196,8 @@ TEST_F(KdaWork, OneSequenceOf12HeadsKeeps96BlocksBusyInEachLaunch) {
   ASSERT_EQ(launches.size(), 3);
   for (const auto& launch : launches) EXPECT_GE(launch.blocks, 96) << launch.kernel.kernel->name;
   // The norm needs no tensor cores, but takes the same tokens in each block as the first launch.
-  EXPECT_EQ(staged.run().value().mma_blocks, launches[0].blocks + launches[1].blocks);
+  constexpr int kAuditBlocks = 1;
+  EXPECT_EQ(staged.run().value().mma_blocks, launches[0].blocks + launches[1].blocks - kAuditBlocks);
   EXPECT_EQ(launches[2].blocks, launches[0].blocks);
   rig.expect_right(inputs, tensors);
 }

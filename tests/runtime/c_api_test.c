@@ -73,7 +73,7 @@ static void structs_may_grow_by_zeros(kernelgen_operator* op) {
 
 static void structs_may_not_shrink(kernelgen_operator* op) {
   const kernelgen_options options = {.struct_size = 0};
-  const kernelgen_call call = {.struct_size = sizeof call - 1};
+  const kernelgen_call call = {.struct_size = offsetof(kernelgen_call, zero_padding) - 1};
   kernelgen_context* context = NULL;
   EXPECT_REFUSAL(kernelgen_context_create(&options, &context), "options.struct_size is 0");
   EXPECT_REFUSAL(kernelgen_launch(op, &call), "call.struct_size");
@@ -114,6 +114,20 @@ static void one_key_takes_all_the_weight(kernelgen_operator* op) {
     const char* value = (char*)kv.data + head / (kHeads / kKvHeads) * head_bytes;
     EXPECT(memcmp((char*)out.data + head * head_bytes, value, head_bytes) == 0);
   }
+
+  call.zero_padding = 2;
+  EXPECT_REFUSAL(kernelgen_launch(op, &call), "zero_padding has bit 1 set, but q is no output");
+  call.zero_padding = 1 << 7;
+  EXPECT_REFUSAL(kernelgen_launch(op, &call), "the call has 7 arguments");
+  /* A program that was built before that field. */
+  call.struct_size = offsetof(kernelgen_call, zero_padding);
+  EXPECT(kernelgen_launch(op, &call) == KERNELGEN_OK);
+  call.struct_size = sizeof call;
+  call.zero_padding = 1;
+  offset_values[1] = 0;
+  EXPECT(kernelgen_launch(op, &call) == KERNELGEN_OK && ((uint16_t*)out.data)[kHeads * kHeadDim - 1] == 0);
+  offset_values[1] = 2;
+  EXPECT_REFUSAL(kernelgen_launch(op, &call), "cu_seqlens_q[1] is 2");
   free(q.data);
   free(out.data);
   free(kv.data);
@@ -127,6 +141,8 @@ static void all_works_while_the_process_exits(void) {
   EXPECT(kernelgen_context_create(NULL, &context) == KERNELGEN_OK);
   EXPECT(kernelgen_operator_from_json(context, kSpec, strlen(kSpec), &op) == KERNELGEN_OK);
   one_key_takes_all_the_weight(op);
+  EXPECT(kernelgen_context_check(context) == KERNELGEN_OK);
+  EXPECT_REFUSAL(kernelgen_context_check(NULL), "context is null");
   null_arguments_are_refused(context, op);
   kernelgen_operator_destroy(op);
   kernelgen_context_destroy(context);

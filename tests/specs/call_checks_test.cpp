@@ -303,9 +303,16 @@ TEST_F(DsaCall, NamesAWrongOffsetLengthOrPage) {
     EXPECT_EQ(metadata_verdict({}), "");
     EXPECT_EQ(metadata_verdict({{"cu_seqlens_q", {0, 1, 6}}}), "cu_seqlens_q[2] is 6, but q has 5 rows");
     EXPECT_THAT(metadata_verdict({{"seq_lens", {17, 49}}}), HasSubstr("seq_lens[1] is 49"));
-    EXPECT_THAT(metadata_verdict({{"seq_lens", {33, 48}}}),
-                HasSubstr(formatted("block_table[0, 2] is -1, but {} has 6 pages", cache)));
+    EXPECT_THAT(metadata_verdict({{"block_table", {1, -1, -1, 2, 3, 4}}}),
+                HasSubstr(formatted("block_table[0, 1] is -1, but {} has 6 pages", cache)));
   }
+}
+
+TEST_F(DsaCall, SparseRowsNeedOnlyThePagesOfTheirPositions) {
+  use_spec(kSparse);
+  EXPECT_EQ(metadata_verdict({{"seq_lens", {33, 48}}}), "");
+  use_spec(kIndex);
+  EXPECT_THAT(metadata_verdict({{"seq_lens", {33, 48}}}), HasSubstr("block_table[0, 2] is -1"));
 }
 
 TEST_F(DsaCall, NamesAnIndexPastItsSequenceButNotInPadding) {
