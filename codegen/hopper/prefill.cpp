@@ -78,10 +78,12 @@ void add_hopper_prefill(LaunchBlock& block, AttentionArgument argument, const At
     block.launches.push_back(argument.launch_of(AttentionKernel::kSchedule, 1));
   }
   if (layout.box_keys != 0) bind_maps(argument, call, spec.page_size.has_value(), layout.box_keys);
-  // With no split launch to follow, this one audits the call, in the blocks that it has.
-  if (argument.params().most_split_rows == 0) argument.add_audit(layout.threads(), machine);
-  block.launches.push_back(
-      argument.launch_of(AttentionKernel::kPrefill, std::min<std::int64_t>(jobs, machine.sm_count)));
+  const int blocks = static_cast<int>(std::min<std::int64_t>(jobs, machine.sm_count));
+  // With no split launch to follow, this one audits the call, in blocks that it has anyway.
+  if (argument.params().most_split_rows == 0) {
+    argument.params().audit.blocks = std::min(argument.add_audit(layout.tiling.threads(), machine), blocks);
+  }
+  block.launches.push_back(argument.launch_of(AttentionKernel::kPrefill, blocks));
 }
 
 std::uint64_t schedule_bytes(std::int64_t sequences) {

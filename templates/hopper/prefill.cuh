@@ -45,10 +45,9 @@ void prefill(const Params& params) {
   const int group = warpgroup_index();
   if (group < kLayout.consumer_groups()) {
     grow_registers<kLayout.consumer_registers()>();
-    // Blocks of its own would wait for an SM, whereas these warps are idle until their first tiles arrive.
-    if (params.audit.blocks != 0) {
-      constexpr int kWarps = kLayout.tiling.row_warps;
-      attention::audit<Config>(params, Auditor(blockIdx.x * kWarps + warp_index(), gridDim.x * kWarps));
+    // Blocks of the audit's own would wait for an SM, whereas these warps are idle until their first tiles arrive.
+    if (Auditor::has_this_block(params.audit)) {
+      attention::audit<Config>(params, Auditor::in_last_blocks(params.audit, kLayout.tiling.row_warps));
     }
     Consumer<Config>(params, group).run();
   } else {

@@ -20,11 +20,9 @@ struct Needs {
 // One of the warps that share an audit. Each lane keeps the first fault that it finds.
 class Auditor {
  public:
-  Auditor(int warp, int warps) : warp_(warp), warps_(warps) {}
-
   static bool has_this_block(const Audit& audit) { return blockIdx.x + audit.blocks >= gridDim.x; }
-  static Auditor in_last_blocks(const Audit& audit) {
-    const int block_warps = blockDim.x / kWarpSize;
+  // The first `block_warps` of each such block take part.
+  static Auditor in_last_blocks(const Audit& audit, int block_warps = blockDim.x / kWarpSize) {
     return {static_cast<int>(gridDim.x - 1 - blockIdx.x) * block_warps + warp_index(), audit.blocks * block_warps};
   }
 
@@ -115,6 +113,8 @@ class Auditor {
     int value;
     int bound;
   };
+
+  Auditor(int warp, int warps) : warp_(warp), warps_(warps) {}
 
   int warp_;
   int warps_;
