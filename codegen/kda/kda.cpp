@@ -1,7 +1,8 @@
-// Plans KDA: one launch of the decode kernel, one of the fused kernel, or the multi-kernel plan of prepare, scan and
-// finish. templates/kda/chunk.cuh has the maths.
+// Plans KDA: one launch of the decode kernel, or one of the fused kernel, which two more precede if a long sequence may
+// have to be split. templates/kda/chunk.cuh has the maths, and parts.cuh the split.
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "codegen/argument_builder.h"
@@ -9,6 +10,7 @@
 #include "codegen/registry.h"
 #include "specs/shape_check.h"
 #include "support/error.h"
+#include "templates/kda/parts.cuh"
 
 namespace kernelgen {
 namespace {
@@ -21,51 +23,69 @@ using std::int64_t;
 // Up to this length, going token by token costs less than preparing a chunk.
 constexpr int64_t kLongestDecode = 4;
 
-// Costs of the multi-kernel plan, in the time that the fused kernel takes for one token of one head. They are ratios of
-// instruction counts, and only pick between two right answers.
-constexpr double kPrepareCost = 1.0;
-constexpr double kScanCost = 0.25;
-constexpr double kExtraLaunchesCost = 64;
+// Costs, in the time that a block takes for one token. They only pick between right answers.
+constexpr int kSplitCost = 160;  // two launches, and filling and draining a block once more
+constexpr int kJoinCost = 7;     // for each part
+
+// With no hint, a call of more tokens may hide a prompt that is worth two launches, even if they often find none.
+constexpr int64_t kMostTrustedTokens = 2048;
+// So may a shorter one, if its sequences are so short on average that some must be decodes.
+constexpr int64_t kShortestTrustedAverage = 64;
 
 struct BatchSizes {
   int64_t tokens;
   int64_t sequences;
-  int64_t likely_longest;  // a guess, which may pick a kernel but must never change a result
+  int64_t hint;  // or 0. It may pick a kernel, but must never change a result
+
+  int64_t average() const { return ceil_div(tokens, std::max<int64_t>(sequences, 1)); }
+  int64_t likely_longest() const { return hint != 0 ? std::min(hint, tokens) : average(); }
+
+  // The longest sequence to be ready for.
+  int64_t feared_longest() const {
+    const bool trusted = hint != 0 || (tokens <= kMostTrustedTokens && average() >= kShortestTrustedAverage);
+    return trusted ? likely_longest() : std::max(tokens - sequences + 1, average());
+  }
+
+  // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
+  bool all_short() const { return likely_longest() <= (hint != 0 || sequences == 1 ? kLongestDecode : 1); }
 };
 
 BatchSizes sizes_of(const CallView& call) {
-  const int64_t tokens = call["q"].sizes[0];
-  const int64_t sequences = call["state_indices"].sizes[0];
-  const int64_t hint = call.shape().max_q_len;
-  return {tokens, sequences, hint != 0 ? std::min(hint, tokens) : ceil_div(tokens, std::max<int64_t>(sequences, 1))};
+  return {call["q"].sizes[0], call["state_indices"].sizes[0], call.shape().max_q_len};
 }
 
-// The fused kernel has a block for each sequence and q/k head. With too few of them, the multi-kernel plan pays.
-bool multi_kernel_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
-  // Every sequence costs a prepared chunk however short it is, and the workspace must stay in proportion to the tokens.
-  if (batch.sequences * kChunkTokens > batch.tokens) return false;
-  if (machine.choices.route != Route::kPlanned) return machine.choices.route == Route::kMultiKernel;
-  const auto longest = static_cast<double>(batch.likely_longest);
-  const double even_share = static_cast<double>(batch.tokens) * spec.num_v_heads / machine.sm_count;
-  const double fused = std::max(longest * spec.group_size(), even_share);
-  return kPrepareCost * even_share + kScanCost * std::max(longest, even_share) + kExtraLaunchesCost < fused;
+int slice_count(const KdaSpec& spec) {
+  return spec.v_head_dim / kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
 }
 
-// Slices of a head all read the same keys, so they are as wide as they can be while most SMs still get one.
-int scan_warps(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
-  if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
-  const int tiles = spec.v_head_dim / kStateTileColumns;
-  const int64_t long_sequences = std::clamp<int64_t>(batch.tokens / batch.likely_longest, 1, batch.sequences);
-  int warps = std::min(tiles, kg::kda::kChunkWarps);
-  while (warps > 1 && 10 * long_sequences * spec.num_v_heads * (tiles / warps) < 7 * int64_t{machine.sm_count})
-    warps /= 2;
-  return warps;
+int sequence_blocks(const KdaSpec& spec) { return spec.num_v_heads * slice_count(spec); }
+
+// Tuning's route "spread" splits whatever can be.
+int split_cost(const Machine& machine) { return machine.choices.route == Route::kMultiKernel ? 0 : kSplitCost; }
+
+// Slots fill the GPU once, unless joining so many parts would take longer than running one.
+int split_slots(const KdaSpec& spec, const Machine& machine, int64_t tokens) {
+  const auto worth_joining = static_cast<int>(std::sqrt(static_cast<double>(tokens) / kJoinCost));
+  return std::min(machine.sm_count / sequence_blocks(spec), worth_joining);
 }
 
-// Numbers of pieces, as first_piece_number hands them out.
-int64_t piece_count(int64_t tokens, int64_t sequences, int64_t piece_tokens) {
-  return ceil_div(tokens, piece_tokens) + sequences - 1;
+// Asks what the kernels will, of the longest sequence.
+bool split_pays(const Machine& machine, const BatchSizes& batch, int slots) {
+  if (machine.choices.route == Route::kMultiKernel) return true;
+  const int64_t longest = batch.feared_longest();
+  const auto own_slots = static_cast<int>((longest * slots + batch.tokens / 2) / batch.tokens);
+  const auto even_share = static_cast<int>(batch.tokens / slots);
+  return kg::kda::Parts::of(static_cast<int>(longest), own_slots, even_share, kSplitCost).count > 1;
 }
+
+// Without a split, slots only start long sequences first. That matters if others would have to wait for an SM.
+int ordering_slots(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  const int slots = std::max(machine.sm_count / sequence_blocks(spec), 1);
+  return batch.sequences > slots && batch.feared_longest() > 2 * batch.average() ? slots : 0;
+}
+
+// Each block of the join reads all of a head's transition matrices, so half as many blocks are as fast.
+int join_tiles(const Machine& machine) { return machine.choices.scan_warps != 0 ? machine.choices.scan_warps : 2; }
 
 class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
  public:
@@ -129,19 +149,20 @@ class Kda final : public Implementation {
   Kda(const KdaSpec& spec, const Target& target) : kernels_(spec, target) {
     decode_ = add_kernel([this] { return kernels_.decode(); });
     if (spec.speculative) return;
-    if (spec.head_dim * spec.v_head_dim <= kg::kda::kBlockStateValues) {
-      fused_ = add_kernel([this] { return kernels_.fused(); });
-      // The decode kernel is more exact than the others, so tuning never takes a call to it or from it.
-      add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
+    fused_ = add_kernel([this] { return kernels_.fused(); });
+    if (spec.head_dim <= kg::kda::kLargestSplitHeadDim) {
+      summarise_ = add_kernel([this] { return kernels_.summarise(); });
+      join_ = add_kernel([this] { return kernels_.join(); });
     }
-    prepare_ = add_kernel([this] { return kernels_.prepare(); });
-    scan_ = add_kernel([this] { return kernels_.scan(); });
-    if (spec.output_norm) finish_ = add_kernel([this] { return kernels_.finish(); });
+    const bool has_slices = slice_count(spec) > 1;
+    if (has_slices && spec.output_norm) finish_ = add_kernel([this] { return kernels_.finish(); });
+    // The decode kernel is more exact than the others, so tuning never takes a call to it or from it.
+    if (!has_slices) add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
     std::vector<int> warp_counts;
     for (int warps = 1; warps <= kg::kda::kChunkWarps; warps *= 2) {
       if (spec.v_head_dim % (warps * kStateTileColumns) == 0) warp_counts.push_back(warps);
     }
-    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, fused_ ? "spread" : ""));
+    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, has_slices ? "" : "spread"));
   }
 
   LaunchBlock plan(const Machine& machine, const CallView& call) const override {
@@ -151,57 +172,71 @@ class Kda final : public Implementation {
     if (batch.tokens == 0 || (batch.sequences == 0 && !call["out"].zero_padding)) return {};
 
     KdaArgument argument(spec, call, batch);
-    // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
-    const bool all_short =
-        batch.likely_longest <= (call.shape().max_q_len != 0 || batch.sequences == 1 ? kLongestDecode : 1);
-    const bool decodes = spec.speculative || all_short || batch.sequences == 0;
-    if (!decodes && (!fused_ || multi_kernel_pays(spec, machine, batch)))
-      return multi_kernel_plan(machine, batch, argument);
     LaunchBlock block;
+    if (spec.speculative || batch.all_short() || batch.sequences == 0) {
+      block.launches.push_back(argument.audited_launch_of(decode_, batch.sequences * spec.num_v_heads, machine));
+      return block;
+    }
+
+    int slots = usable_slots(machine, batch.tokens);
+    if (slots != 0 && split_pays(machine, batch, slots)) {
+      block = split_launches(machine, slots, argument);
+    } else {
+      slots = argument.params().part_slots = ordering_slots(spec, machine, batch);
+    }
     block.launches.push_back(
-        argument.audited_launch_of(decodes ? decode_ : *fused_, batch.sequences * spec.num_heads, machine));
+        argument.audited_launch_of(fused_, (slots + batch.sequences) * sequence_blocks(spec), machine));
+    if (finish_) {
+      // As first_piece_number hands them out.
+      const int64_t pieces = ceil_div<int64_t>(batch.tokens, kernels_.round.tokens()) + batch.sequences - 1;
+      block.launches.push_back(argument.launch_of(*finish_, pieces * spec.num_v_heads));
+    }
     return block;
   }
 
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
-    if (kernels_.spec.speculative || limits.tokens == 0 || limits.sequences == 0) return 0;
-    if (!fused_) return workspace_bytes(limits.tokens, limits.sequences);
-    // If the multi-kernel plan does not pay for one sequence of the most tokens, it never does.
-    if (!multi_kernel_pays(kernels_.spec, machine, {limits.tokens, 1, limits.tokens})) return 0;
-    return workspace_bytes(limits.tokens, std::min(limits.sequences, limits.tokens / kChunkTokens));
+    return limits.sequences == 0 ? 0 : workspace_bytes(usable_slots(machine, limits.tokens));
   }
 
   SizeBucket bucket(const CallView& call) const override {
     const BatchSizes batch = sizes_of(call);
-    return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest, 0);
+    return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest(), 0);
   }
 
  private:
-  std::uint64_t workspace_bytes(int64_t tokens, int64_t sequences) const {
-    return piece_count(tokens, sequences, kChunkTokens) * kernels_.spec.num_v_heads * kernels_.prepared_stride();
+  // 0 if no call of up to so many tokens can split a sequence.
+  int usable_slots(const Machine& machine, int64_t tokens) const {
+    if (!summarise_ || machine.choices.route == Route::kFused || tokens <= split_cost(machine)) return 0;
+    const int slots = split_slots(kernels_.spec, machine, tokens);
+    return slots > 1 ? slots : 0;
   }
 
-  LaunchBlock multi_kernel_plan(const Machine& machine, const BatchSizes& batch, KdaArgument& argument) const {
+  std::uint64_t workspace_bytes(int64_t slots) const {
     const KdaSpec& spec = kernels_.spec;
-    const int warps = scan_warps(spec, machine, batch);
-    argument.params().scan_warps = warps;
-    argument.bind_workspace(argument.params().prepared_chunks, 0);
-    const int64_t round_blocks = piece_count(batch.tokens, batch.sequences, kernels_.round.tokens()) * spec.num_v_heads;
-    const int slices = spec.v_head_dim / kStateTileColumns / warps;
+    return slots * spec.num_v_heads * kg::kda::PartLayout{spec.head_dim, spec.v_head_dim}.bytes();
+  }
 
-    LaunchBlock block{.workspace_bytes = workspace_bytes(batch.tokens, batch.sequences)};
-    block.launches.push_back(argument.launch_of(prepare_, round_blocks));
-    block.launches.push_back(argument.audited_launch_of(scan_, batch.sequences * spec.num_v_heads * slices, machine));
-    if (finish_) block.launches.push_back(argument.launch_of(*finish_, round_blocks));
+  LaunchBlock split_launches(const Machine& machine, int slots, KdaArgument& argument) const {
+    const KdaSpec& spec = kernels_.spec;
+    argument.params().part_slots = slots;
+    argument.params().split_cost = split_cost(machine);
+    argument.params().scan_tiles = join_tiles(machine);
+    argument.bind_workspace(argument.params().parts, 0);
+    const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(machine));
+    const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
+
+    LaunchBlock block{.workspace_bytes = workspace_bytes(slots)};
+    block.launches.push_back(argument.launch_of(*summarise_, int64_t{slots} * sequence_blocks(spec)));
+    block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
     return block;
   }
 
   KdaKernels kernels_;
   KernelId decode_ = 0;
-  std::optional<KernelId> fused_;  // if a block's registers hold a state
-  KernelId prepare_ = 0;
-  KernelId scan_ = 0;
-  std::optional<KernelId> finish_;
+  KernelId fused_ = 0;
+  std::optional<KernelId> summarise_;  // if a block's registers hold a transition matrix
+  KernelId join_ = 0;
+  std::optional<KernelId> finish_;  // if the norm needs rows that no block has
 };
 
 }  // namespace

@@ -85,8 +85,8 @@ KdaKernels::KdaKernels(const KdaSpec& layer, const Target& target)
 // While one block of an SM computes, the other keeps the memory busy.
 GeneratedKernel KdaKernels::decode() const {
   const int threads = kg::kda::decode_threads(spec.head_dim, spec.v_head_dim);
-  const std::string tiles = formatted("a q/k head token by token, {} x {} state values at a time", spec.head_dim,
-                                      kg::kda::decode_slice_columns(spec.head_dim, spec.v_head_dim));
+  const std::string tiles = formatted("a value head token by token, {} x {} state values at a time", spec.head_dim,
+                                      kg::kda::slice_columns(spec.head_dim, spec.v_head_dim));
   return config_of(*this).finish({"kda/decode.cuh", "decode", "kda_decode", threads, 2, 0, tiles});
 }
 
@@ -95,16 +95,18 @@ GeneratedKernel KdaKernels::fused() const {
   return config_of(*this).finish({"kda/fused.cuh", "fused", "kda_fused", kChunkThreads, 1, round_bytes(), tiles});
 }
 
-GeneratedKernel KdaKernels::prepare() const {
-  const std::string tiles = "a value head's " + text_of(round);
-  return config_of(*this).finish({"kda/prepare.cuh", "prepare", "kda_prepare", kChunkThreads, 2, round_bytes(), tiles});
+GeneratedKernel KdaKernels::summarise() const {
+  const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
+  return config_of(*this).finish(
+      {"kda/summary.cuh", "summarise", "kda_summarise", kChunkThreads, 1, round_bytes(), tiles});
 }
 
-GeneratedKernel KdaKernels::scan() const {
-  const int shared_bytes = scan_stages * round.chunk.prepared().bytes();
-  const std::string tiles = formatted("{} to {} value channels of a head, chunk by chunk, {} stages", kStateTileColumns,
-                                      std::min(spec.v_head_dim, kChunkWarps * kStateTileColumns), scan_stages);
-  return config_of(*this).finish({"kda/scan.cuh", "scan", "kda_scan", kChunkThreads, 1, shared_bytes, tiles});
+GeneratedKernel KdaKernels::join() const {
+  const int warps = spec.head_dim / kStateTileColumns;
+  const int columns = std::min(spec.v_head_dim, kChunkWarps * kStateTileColumns);
+  const std::string tiles = formatted("{} to {} value channels of a head, part by part", kStateTileColumns, columns);
+  return config_of(*this).finish(
+      {"kda/join.cuh", "join", "kda_join", warps * kg::kWarpSize, 1, 4 * spec.head_dim * columns, tiles});
 }
 
 GeneratedKernel KdaKernels::finish() const {

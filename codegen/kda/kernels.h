@@ -19,8 +19,8 @@ struct KdaKernels {
 
   GeneratedKernel decode() const;
   GeneratedKernel fused() const;
-  GeneratedKernel prepare() const;
-  GeneratedKernel scan() const;
+  GeneratedKernel summarise() const;
+  GeneratedKernel join() const;
   GeneratedKernel finish() const;
 
   KdaSpec spec;

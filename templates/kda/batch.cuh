@@ -5,19 +5,41 @@
 #include "common/audit.cuh"
 #include "common/memory.cuh"
 #include "common/warp.cuh"
-#include "kda/params.cuh"
+#include "kda/parts.cuh"
 
 namespace kg::kda {
 
 inline constexpr int kNoSlot = -1;
 
 template <class Config>
+inline constexpr int kSlices = Config::kValueDim / slice_columns(Config::kHeadDim, Config::kValueDim);
+
+template <class Config>
+inline constexpr PartLayout kPartLayout{Config::kHeadDim, Config::kValueDim};
+
+template <class Config>
+u64 part_address(const Params& params, int slot, int value_head) {
+  return params.parts + i64{slot * Config::kValueHeads + value_head} * kPartLayout<Config>.bytes();
+}
+
+// A part's start state has the type and layout of the others.
+template <class Config>
+Matrix part_start_state(const Params& params, int slot, int value_head) {
+  return {part_address<Config>(params, slot, value_head) + kPartLayout<Config>.start_state(),
+          (Config::kStateByValue ? Config::kHeadDim : Config::kValueDim) * Config::StateElement::kBytes};
+}
+
+// A sequence, or a run of its tokens.
+template <class Config>
 struct Sequence {
   int index;
   int first_token;
   int length;
-  int start_slot;  // kNoSlot for padding, whose output is zero
-  bool resumes;    // or else starts from zeros, whatever the slot holds
+  int start_slot;           // kNoSlot for padding, whose output is zero
+  bool resumes;             // or else starts from zeros, whatever the slot holds
+  bool continues = false;   // earlier tokens of the sequence lie before first_token
+  bool ends = true;         // no later ones follow, so the state is to be stored
+  int part_slot = kNoSlot;  // if kda_join has left the start state in the workspace
 
   static Sequence read(const Params& params, int index) {
     const int first_token = read_offset(params.cu_seqlens, index, params.token_count);
@@ -25,6 +47,18 @@ struct Sequence {
     const int start = Config::kSpeculative ? larger(read_index(params.num_accepted, index), 1) - 1 : 0;
     const bool resumes = params.has_state == 0 || read_constant<char>(params.has_state, index) != 0;
     return {index, first_token, larger(end_token - first_token, 0), read_slot(params, index, start), resumes};
+  }
+
+  // `tokens` starts at a whole chunk.
+  Sequence run_of(Span tokens) const {
+    return {index,   first_token + tokens.begin, tokens.size(),       start_slot,
+            resumes, tokens.begin != 0,          tokens.end == length};
+  }
+
+  bool has_start_state() const { return resumes || part_slot != kNoSlot; }
+  Matrix start_state(const Params& params, int value_head) const {
+    return part_slot == kNoSlot ? params.state.at(start_slot, value_head)
+                                : part_start_state<Config>(params, part_slot, value_head);
   }
 
   // Where the states go once this token is taken in, or kNoSlot.
@@ -69,12 +103,6 @@ struct RoundOfBlock {
   bool exists() const { return first >= 0; }
 };
 
-template <class Config>
-u64 prepared_address(const Params& params, const Sequence<Config>& sequence, int value_head, int chunk) {
-  const i64 number = first_piece_number(sequence.first_token, sequence.index, kChunkTokens) + chunk;
-  return params.prepared_chunks + (number * Config::kValueHeads + value_head) * Config::kPreparedStride;
-}
-
 // One head of q, k or v, with its place among the convolution's channels.
 struct Projection {
   HeadTensor tensor;
@@ -109,7 +137,7 @@ struct RawRow {
 // A projection's input for a token. Tokens before the sequence's first, which are negative, come from conv_state.
 template <class Config>
 RawRow raw_row(const Params& params, const Sequence<Config>& sequence, const Projection& projection, int token) {
-  if (Config::kConvWidth == 0 || token >= 0) {
+  if (Config::kConvWidth == 0 || token >= 0 || sequence.continues) {
     return {projection.tensor.at(sequence.first_token + token, projection.head), token < sequence.length};
   }
   const int row = Config::kConvWidth - 1 + token;

@@ -1,8 +1,9 @@
 // The kernel kda_decode: the gated delta rule (Yang et al., "Gated Delta Networks", 2024) token by token in fp32, as in
 // fla's fused_recurrent_kda. It serves decode and speculative verification. The time goes into moving the state, which
-// is read once and written once. A block takes one q/k head of one sequence, of any length.
+// is read once and written once. A block takes one value head of one sequence, of any length.
 #pragma once
 
+#include "kda/conv_state.cuh"
 #include "kda/epilogue.cuh"
 
 namespace kg::kda {
@@ -15,7 +16,7 @@ struct DecodeState {
   using Stored = typename Config::StateElement;
   static constexpr bool kByValue = Config::kStateByValue;
   static constexpr int kThreads = decode_threads(Config::kHeadDim, Config::kValueDim);
-  static constexpr int kColumns = decode_slice_columns(Config::kHeadDim, Config::kValueDim);
+  static constexpr int kColumns = slice_columns(Config::kHeadDim, Config::kValueDim);
   static constexpr int kVecValues = kVecBytes / Stored::kBytes;
   static constexpr int kKeyLanes =
       kByValue ? smaller(8, Config::kHeadDim / kVecValues) : kThreads / (kColumns / kVecValues);
@@ -252,23 +253,17 @@ void decode_slice(const Params& params, const Sequence<Config>& sequence, int va
 template <LayerConfig Config>
 void decode(const Params& params) {
   if (audit_in_last_blocks<Config>(params)) return;
-  constexpr int kPerKey = Config::kValueHeadsPerKey;
   constexpr int kColumns = DecodeState<Config>::kColumns;
-  const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);
-  const int key_head = blockIdx.x % Config::kHeads;
+  const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kValueHeads);
+  const int value_head = blockIdx.x % Config::kValueHeads;
   if (sequence.length == 0) return;
-  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, key_head * kPerKey, kPerKey);
+  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, value_head, 1);
 #pragma unroll 1
-  for (int value_head = key_head * kPerKey; value_head < (key_head + 1) * kPerKey; ++value_head) {
-#pragma unroll 1
-    for (int column = 0; column < Config::kValueDim; column += kColumns)
-      decode_slice(params, sequence, value_head, column);
-    if constexpr (kColumns < Config::kValueDim && Config::kOutputNorm != OutputNorm::kNone) {
-      normalise_in_place(params, sequence, value_head, {0, sequence.length});
-      __syncthreads();
-    }
-  }
-  update_conv_state(params, sequence, key_head);
+  for (int column = 0; column < Config::kValueDim; column += kColumns)
+    decode_slice(params, sequence, value_head, column);
+  if constexpr (kColumns < Config::kValueDim && Config::kOutputNorm != OutputNorm::kNone)
+    normalise_in_place(params, sequence, value_head, {0, sequence.length});
+  if (warp_index() == 1) update_conv_state<1>(params, sequence, value_head);
 }
 
 }  // namespace kg::kda

@@ -1,10 +1,11 @@
-// The kernel kda_fused: the whole layer in one launch, in the chunkwise form of chunk.cuh. A block takes one q/k head
+// The kernel kda_fused: the whole layer in one launch, in the chunkwise form of chunk.cuh. A block takes one value head
 // of one sequence, round after round. Its warp groups prepare the chunks side by side, then its warps run the
 // recurrence through them, with the state in their registers throughout.
 #pragma once
 
 #include "kda/prepare.cuh"
 #include "kda/scan.cuh"
+#include "kda/scheduler.cuh"
 
 namespace kg::kda {
 
@@ -107,14 +108,11 @@ void run_value_head(const Params& params, const Sequence<Config>& sequence, int 
 template <ChunkedConfig Config>
 void fused(const Params& params) {
   if (audit_in_last_blocks<Config>(params)) return;
-  constexpr int kPerKey = Config::kValueHeadsPerKey;
-  const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kHeads);
-  const int key_head = blockIdx.x % Config::kHeads;
+  const auto [sequence, value_head, slice] = find_work<Config>(params);
   if (sequence.length == 0) return;
-  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, key_head * kPerKey, kPerKey);
-#pragma unroll 1
-  for (int index = 0; index < kPerKey; ++index) run_value_head(params, sequence, key_head * kPerKey + index);
-  update_conv_state(params, sequence, key_head);
+  if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, value_head, 1);
+  run_value_head(params, sequence, value_head);
+  if (warp_index() == 0) update_conv_state<kSlices<Config>>(params, sequence, value_head, slice);
 }
 
 }  // namespace kg::kda

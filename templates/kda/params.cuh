@@ -37,14 +37,16 @@ struct Params {
   u64 norm_weight;
   u64 cu_seqlens;
   u64 num_accepted;
-  u64 has_state;        // 0 if every sequence has one
-  u64 prepared_chunks;  // in the workspace, by chunk number and value head
+  u64 has_state;  // 0 if every sequence has one
+  u64 parts;      // in the workspace, by slot and value head; 0 if no sequence may be split
   Audit audit;
   int sequence_count;
   int token_count;
   int slot_count;
   int draft_width;
-  int scan_warps;  // of a block of the scan kernel that hold state, 16 value channels each
+  int part_slots;  // of each value head, at the start of the grid
+  int split_cost;  // what splitting a sequence adds, in the time of one token
+  int scan_tiles;  // of 16 value channels, in a block of kda_join
   int beta_is_fp32;
 };
 
@@ -116,12 +118,10 @@ struct RoundLayout {
   }
 };
 
-// The decode kernel takes a state that is too large for its registers in slices of value channels.
-constexpr int decode_slice_columns(int head_dim, int value_dim) {
-  return smaller(value_dim, kBlockStateValues / head_dim);
-}
+// A state that is too large for a block's registers is taken in slices of value channels.
+constexpr int slice_columns(int head_dim, int value_dim) { return smaller(value_dim, kBlockStateValues / head_dim); }
 constexpr int decode_threads(int head_dim, int value_dim) {
-  return decode_slice_columns(head_dim, value_dim) == 32 ? 128 : 256;
+  return slice_columns(head_dim, value_dim) == 32 ? 128 : 256;
 }
 
 // What every kernel needs of the struct that codegen/kda/ writes. Most members are the spec's fields.

@@ -1,0 +1,64 @@
+// How a long sequence is cut into parts that run side by side, as in fla's context parallelism. The host includes this
+// file too.
+//
+// The state after any run of tokens is M S + B, where S is the state before it. The *transition matrix* M and the state
+// B that the run leaves from zeros are its *summary*. So a call that splits a sequence has three launches:
+//
+//   kda_summarise   finds the summaries of all parts but the last, side by side
+//   kda_join        chains them, which gives each part's start state
+//   kda_fused       runs every part from its start state, beside the sequences that are whole
+#pragma once
+
+#include "kda/params.cuh"
+
+namespace kg::kda {
+
+// The parts of one sequence.
+struct Parts {
+  int count;
+  int tokens;  // of each but the last; whole chunks
+
+  // Cuts a sequence into at most as many parts as it has slots, if that pays. `even_share` is the tokens that each slot
+  // has to run anyway.
+  static constexpr Parts of(int length, int slots, int even_share, int split_cost) {
+    const int most = smaller(slots, length / larger(split_cost / 2, kChunkTokens));
+    if (most < 2) return {1, length};
+    const int tokens = ceil_div(ceil_div(length, kChunkTokens), most) * kChunkTokens;
+    // A token costs about as much to summarise as to run.
+    const int saved = length - larger(tokens, even_share) - (tokens - tokens / most);
+    return saved > split_cost ? Parts{ceil_div(length, tokens), tokens} : Parts{1, length};
+  }
+
+  // The last part needs no summary. So where it pays, every other part has two *segments*, and the next part's block
+  // summarises the second. All blocks then have the same number of tokens.
+  constexpr int handed_on(int part, int split_cost) const {
+    const int step = tokens / count / kChunkTokens * kChunkTokens;
+    return step > split_cost ? (part + 1) * step : 0;
+  }
+
+  constexpr Span segment(int part, int index, int split_cost) const {
+    const int end = (part + 1) * tokens;
+    const int middle = end - handed_on(part, split_cost);
+    return index == 0 ? Span{end - tokens, middle} : Span{middle, end};
+  }
+};
+
+// The workspace has this for each slot and value head: two segments' summaries, then the part's start state.
+struct PartLayout {
+  int head_dim;
+  int value_dim;
+
+  // Summaries lie as tiles of 16 x 16 values, row by row, and a tile as its warp's registers hold it. A tile of M is
+  // two bf16 terms, and one of B is fp32.
+  static constexpr int kTileBytes = 16 * 16 * 4;
+
+  constexpr int row_tiles() const { return (head_dim + value_dim) / 16; }
+  constexpr int summary_bytes() const { return head_dim / 16 * row_tiles() * kTileBytes; }
+  constexpr int start_state() const { return 2 * summary_bytes(); }
+  constexpr int bytes() const { return start_state() + 4 * head_dim * value_dim; }
+};
+
+// A transition matrix has to fit a block's registers beside a state.
+inline constexpr int kLargestSplitHeadDim = 128;
+
+}  // namespace kg::kda

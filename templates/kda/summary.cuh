@@ -1,0 +1,135 @@
+// The kernel kda_summarise: finds the summary of a run of tokens (see parts.cuh), from the prepared chunks of
+// chunk.cuh.
+//
+// It takes the chunks from last to first. With M and B the summary of the later ones, a chunk's own is folded in by
+//
+//   X = M K_end^T T,   B += X V,   M = M diag(chunk_decays) - X diag(key_scales) K
+//
+// That is three large products, where running the recurrence forwards on both M and B would take four.
+#pragma once
+
+#include "kda/join.cuh"
+#include "kda/prepare.cuh"
+#include "kda/scan.cuh"
+
+namespace kg::kda {
+
+// Sixteen rows of a summary, in one warp's accumulators. Rows do not interact. Where there are warps to spare, several
+// have the same rows of M, and share those of B.
+template <class Config>
+class SummaryTile {
+  static constexpr int kKeyTiles = Config::kHeadDim / 16;
+  static constexpr int kSliceTiles = slice_columns(Config::kHeadDim, Config::kValueDim) / 16;
+  static constexpr int kValueTiles = larger(kSliceTiles * kKeyTiles / kChunkWarps, 1);
+
+ public:
+  SummaryTile() {
+    transition_.for_each([](float& value, int thread_row, int thread_column) {
+      value = 16 * row_tile() + Square::row_of(thread_row) == Square::column_of(thread_column) ? 1 : 0;
+    });
+  }
+
+  static bool has_this_warp() { return first_value_tile() < kSliceTiles; }
+
+  // Takes in the chunk before those so far.
+  template <class Tiles>
+  void prepend(Tiles chunk) {
+    using Operands = Terms<Tiles::kTerms>;
+    // X = M K_end^T T
+    Square by_keys{};
+#pragma unroll
+    for (int depth = 0; depth < kKeyTiles; ++depth) {
+      Operands keys;
+      keys.for_each([&](Fragment& part, int term) { chunk.keys_to_end(term).load_right_transposed(part, 16 * depth); });
+      multiply_terms(by_keys, 0, Operands::of(transition_, depth), keys);
+    }
+    Square weights{};
+    add_product<Tiles::kWyTerms, 1>(weights, Operands::of(by_keys), [&](int term) { return chunk.wy_t(term); }, 0);
+
+    // B += X V
+    add_product<kPreparesValues<Config> ? Tiles::kTerms : 1, kValueTiles>(
+        from_zeros_, Operands::of(weights), [&](int term) { return chunk.values(term); }, 16 * first_value_tile());
+
+    // M = M diag(chunk_decays) - X diag(key_scales) K
+    StateTile<Config>::scale_columns(weights, chunk.key_scale(0));
+    weights.for_each([](float& value, int, int) { value = -value; });
+    StateTile<Config>::scale_columns(transition_, chunk.chunk_decay(0));
+    add_product<Tiles::kTerms, kKeyTiles>(
+        transition_, Operands::of(weights), [&](int term) { return chunk.keys(term); }, 0);
+  }
+
+  void store(const Params& params, int slot, int value_head, int slice, int segment) {
+    const auto rows = SummaryRows<Config>::of(params, slot, value_head, segment, row_tile());
+    if (slice == 0 && first_value_tile() == 0) {
+#pragma unroll
+      for (int tile = 0; tile < kKeyTiles; ++tile) rows.store(tile, Terms<2>::of(transition_, tile));
+    }
+#pragma unroll
+    for (int tile = 0; tile < kValueTiles; ++tile) {
+      Square values;
+      values.for_each([&](float& value, int row, int column) { value = from_zeros_.at(row, 4 * tile + column); });
+      rows.store(kKeyTiles + slice * kSliceTiles + first_value_tile() + tile, values);
+    }
+  }
+
+ private:
+  static int row_tile() { return warp_index() % kKeyTiles; }
+  static int first_value_tile() { return kKeyTiles == kChunkWarps ? 0 : warp_index() / kKeyTiles * kValueTiles; }
+
+  // right_tile(term) gives the tiles of the right operand.
+  template <int kRightTerms, int kTiles, class Sum, class Left, class RightTile>
+  static void add_product(Sum& sum, const Left& left, RightTile right_tile, int first_column) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Terms<kRightTerms> right;
+      right.for_each([&](Fragment& part, int term) { right_tile(term).load_right(part, first_column + 16 * tile); });
+      multiply_terms(sum, tile, left, right);
+    }
+  }
+
+  Accumulator<16, Config::kHeadDim> transition_;
+  Accumulator<16, 16 * kValueTiles> from_zeros_{};
+};
+
+template <class Config, class Group>
+bool summarise_rounds(const Params& params, const Sequence<Config>& run, int value_head, SummaryTile<Config>& tile) {
+  constexpr int kRoundTokens = Group::kRound.tokens();
+  int first = (run.length - 1) / kRoundTokens * kRoundTokens;
+#pragma unroll 1
+  for (; first >= 0; first -= kRoundTokens) {
+    const ChunkLoader<Config, Group> loader(params, run, value_head);
+    loader.load_keys_async(Group::first_token(first));
+    if (!prepare_round<Config, Group>(params, run, value_head, Group::first_token(first))) return false;
+    if (first != 0) loader.prefetch(Group::first_token(first - kRoundTokens));
+#pragma unroll 1
+    for (int chunk = smaller(run.length - first, kRoundTokens) / kChunkTokens - 1; chunk >= 0; --chunk) {
+      if (tile.has_this_warp()) tile.prepend(Group::Tiles::in_buffer(chunk));
+    }
+    __syncthreads();
+  }
+  return true;
+}
+
+// A block has the slot of a part. It summarises what the part before has handed on, and then the rest of its own.
+template <ChunkedConfig Config>
+void summarise(const Params& params) {
+#pragma unroll 1
+  for (int segment = 0; segment < 2; ++segment) {
+    const BlockPlace<Config> place;
+    const auto placement = Placement<Config>::of_slot(params, place.entry);
+    const int part = place.entry - placement.first_slot - segment;
+    if (part < 0 || part >= placement.parts.count - 1) continue;
+    const auto run = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
+    if (run.length == 0) continue;
+    HeadWeights<Config>::of_block().template load<kChunkThreads>(params, place.value_head);
+    SummaryTile<Config> tile;
+    if (!summarise_rounds<Config, WarpGroup<Config::kRound>>(params, run, place.value_head, tile)) {
+      tile = {};
+      if constexpr (Config::kMayOvershoot)
+        summarise_rounds<Config, WarpGroup<Config::kPreciseRound>>(params, run, place.value_head, tile);
+    }
+    if (tile.has_this_warp()) tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
+  }
+}
+
+}  // namespace kg::kda
