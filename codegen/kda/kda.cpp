@@ -146,7 +146,7 @@ void check_counts(const KdaSpec& spec, const BatchSizes& batch) {
 
 class Kda final : public Implementation {
  public:
-  Kda(const KdaSpec& spec, const Target& target) : kernels_(spec, target) {
+  Kda(const KdaSpec& spec, const Target& target) : kernels_{spec, target} {
     decode_ = add_kernel([this] { return kernels_.decode(); });
     if (spec.speculative) return;
     fused_ = add_kernel([this] { return kernels_.fused(); });
@@ -188,7 +188,7 @@ class Kda final : public Implementation {
         argument.audited_launch_of(fused_, (slots + batch.sequences) * sequence_blocks(spec), machine));
     if (finish_) {
       // As first_piece_number hands them out.
-      const int64_t pieces = ceil_div<int64_t>(batch.tokens, kernels_.round.tokens()) + batch.sequences - 1;
+      const int64_t pieces = ceil_div<int64_t>(batch.tokens, kg::kda::kRoundTokens) + batch.sequences - 1;
       block.launches.push_back(argument.launch_of(*finish_, pieces * spec.num_v_heads));
     }
     return block;

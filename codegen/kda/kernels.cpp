@@ -1,5 +1,6 @@
 #include "codegen/kda/kernels.h"
 
+#include <algorithm>
 #include <array>
 
 namespace kernelgen {
@@ -8,26 +9,9 @@ namespace {
 using kg::kda::kChunkThreads;
 using kg::kda::kChunkWarps;
 using kg::kda::kStateTileColumns;
-using kg::kda::RoundLayout;
+using kg::kda::RingLayout;
 
-// A warp group needs two warps at least: one solves while the others convolve the values.
-constexpr int kMostRoundChunks = kChunkWarps / 2;
-// Three chunks in flight cover the latency of DRAM.
-constexpr int kMostScanStages = 4;
-
-RoundLayout fitted_round(const KdaSpec& spec, const Target& target, int most_chunks, bool precise) {
-  const int halo_rows = spec.conv_width ? kg::kda::kConvTaps - 1 : 0;
-  const bool fp32_gates = spec.gate == KdaSpec::Gate::kGiven && !spec.decay_by_head;
-  RoundLayout round{{spec.head_dim, spec.v_head_dim, halo_rows, fp32_gates, precise}, most_chunks};
-  while (round.dynamic_bytes() + round.weight_bytes() > target.max_shared_bytes) round.chunks /= 2;
-  return round;
-}
-
-std::string text_of(const RoundLayout& round) {
-  return formatted("{} tokens in chunks of {}", round.tokens(), kg::kda::kChunkTokens);
-}
-
-// Writes a kg::kda::ChunkedConfig.
+// Writes a kg::kda::LayerConfig.
 KernelStub config_of(const KdaKernels& kernels) {
   constexpr std::array kGates = {"kSoftplus", "kBounded", "kGiven"};
   constexpr std::array kBetas = {"kSigmoid", "kDoubleSigmoid", "kGiven"};
@@ -36,11 +20,6 @@ KernelStub config_of(const KdaKernels& kernels) {
   KernelStub stub;
   const auto choice = [&](std::string_view type, std::string_view value) {
     stub.constant("auto", formatted("k{}", type), formatted("kg::kda::{}::{}", type, value));
-  };
-  const auto layout = [&](std::string_view name, const RoundLayout& round) {
-    stub.constant("kg::kda::RoundLayout", name,
-                  formatted("{{\n      .chunk = {{kHeadDim, kValueDim, {}, {}, {}}}, .chunks = {}}}",
-                            round.chunk.halo_rows, round.chunk.fp32_gates, round.chunk.precise, round.chunks));
   };
   stub.element_type("Element", spec.dtype);
   stub.element_type("StateElement", spec.state_dtype);
@@ -62,25 +41,55 @@ KernelStub config_of(const KdaKernels& kernels) {
   stub.constant("kConvWidth", spec.conv_width.value_or(0));
   stub.constant("kNormEps", spec.norm_eps);
   stub.constant("kSpeculative", spec.speculative);
-  layout("kRound", kernels.round);
-  layout("kPreciseRound", kernels.precise_round);
-  stub.constant("kMayOvershoot", kernels.precise_round.chunk.precise);
-  stub.constant("kPreparedStride", kernels.prepared_stride());
-  stub.constant("kScanStages", kernels.scan_stages);
   return stub;
 }
 
-}  // namespace
+// What tells the kernels that take tokens in chunks apart.
+struct ChunkedKernel {
+  KernelStub::Entry entry;  // but for its threads and shared memory
+  int consumers;
+  int most_stages;
+  bool outputs;  // or else it takes the chunks backwards, and without their queries
+};
 
-KdaKernels::KdaKernels(const KdaSpec& layer, const Target& target)
-    : spec(layer),
-      round(fitted_round(spec, target, kMostRoundChunks, false)),
-      precise_round(round),
-      scan_stages(std::min(kMostScanStages, target.max_shared_bytes / round.chunk.prepared().bytes())) {
-  if (spec.beta == KdaSpec::Beta::kSigmoid && spec.qk_l2norm) return;
-  // Half as many chunks of twice the size leave room for as many blocks on an SM.
-  precise_round = fitted_round(spec, target, std::max(round.chunks / 2, 1), true);
+RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, bool precise) {
+  const KdaSpec& spec = kernels.spec;
+  const kg::kda::ChunkLayout chunk{.head_dim = spec.head_dim,
+                                   .columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim),
+                                   .halo_rows = spec.conv_width ? kg::kda::kConvTaps - 1 : 0,
+                                   .decay_by_head = spec.decay_by_head,
+                                   .fp32_gates = spec.gate == KdaSpec::Gate::kGiven && !spec.decay_by_head,
+                                   .precise = precise};
+  const int weight_bytes = kg::round_up(kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
+  return {chunk, kernel.consumers,
+          std::min(kernel.most_stages, (kernels.target.max_shared_bytes - weight_bytes) / chunk.bytes())};
 }
+
+// Writes a kg::kda::ChunkedConfig.
+GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
+  const KdaSpec& spec = kernels.spec;
+  const bool may_overshoot = spec.beta != KdaSpec::Beta::kSigmoid || !spec.qk_l2norm;
+  const RingLayout ring = fitted_ring(kernels, kernel, false);
+  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot);
+  KernelStub stub = config_of(kernels);
+  for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
+    stub.constant("kg::kda::RingLayout", name,
+                  formatted("{{\n      .chunk = {{kHeadDim, {}, {}, kDecayByHead, {}, {}}}, .consumers = {}, .stages = {}}}",
+                            layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
+                            layout.consumers, layout.stages));
+  }
+  stub.constant("kMayOvershoot", may_overshoot);
+  stub.constant("kOutputs", kernel.outputs);
+  stub.constant("kBackwards", !kernel.outputs);
+  stub.constant("kWgmma", kernels.target.has_wgmma() && ring.consumers % kg::kWarpgroupWarps == 0 &&
+                              spec.head_dim >= kg::kPanelColumns);
+  kernel.entry.threads = ring.threads();
+  kernel.entry.shared_bytes = std::max(ring.bytes(), precise_ring.bytes());
+  kernel.entry.tiles += formatted(", in chunks of {} tokens, {} stages", kg::kda::kChunkTokens, ring.stages);
+  return stub.finish(kernel.entry);
+}
+
+}  // namespace
 
 // While one block of an SM computes, the other keeps the memory busy.
 GeneratedKernel KdaKernels::decode() const {
@@ -90,15 +99,22 @@ GeneratedKernel KdaKernels::decode() const {
   return config_of(*this).finish({"kda/decode.cuh", "decode", "kda_decode", threads, 2, 0, tiles});
 }
 
+// Sixteen warps leave each thread 128 registers, which at head size 256 the state alone would fill.
 GeneratedKernel KdaKernels::fused() const {
-  const std::string tiles = "a q/k head, in rounds of " + text_of(round);
-  return config_of(*this).finish({"kda/fused.cuh", "fused", "kda_fused", kChunkThreads, 1, round_bytes(), tiles});
+  const int columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
+  const std::string tiles = formatted("{} value channels of a head", columns);
+  return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
+                          .consumers = std::min(columns / kStateTileColumns, kChunkWarps),
+                          .most_stages = spec.head_dim == 256 ? 4 : 8,
+                          .outputs = true});
 }
 
 GeneratedKernel KdaKernels::summarise() const {
   const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
-  return config_of(*this).finish(
-      {"kda/summary.cuh", "summarise", "kda_summarise", kChunkThreads, 1, round_bytes(), tiles});
+  return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
+                          .consumers = kChunkWarps,
+                          .most_stages = 4,
+                          .outputs = false});
 }
 
 GeneratedKernel KdaKernels::join() const {
@@ -110,7 +126,7 @@ GeneratedKernel KdaKernels::join() const {
 }
 
 GeneratedKernel KdaKernels::finish() const {
-  const std::string tiles = formatted("a value head's {} tokens", round.tokens());
+  const std::string tiles = formatted("a value head's {} tokens", kg::kda::kRoundTokens);
   return config_of(*this).finish({"kda/epilogue.cuh", "epilogue", "kda_finish", kChunkThreads, 1, 0, tiles});
 }
 

@@ -88,7 +88,7 @@ struct RoundOfBlock {
   int first;  // token, within the sequence
 
   static RoundOfBlock find(const Params& params) {
-    constexpr int kTokens = Config::kRound.tokens();
+    constexpr int kTokens = kRoundTokens;
     const int number = static_cast<int>(blockIdx.x / Config::kValueHeads);
     const auto sequence =
         Sequence<Config>::read(params, last_index_where(params.sequence_count, [&](int index) {

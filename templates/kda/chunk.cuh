@@ -16,11 +16,13 @@
 //   O = diag(query_scales) Q S + A v_new
 //   S = diag(chunk_decays) S + K_end^T v_new
 //
-// Every decay here is a product of factors from 0 to 1, so nothing can overflow, however fast the decay.
+// With one decay a head, d is a scalar and leaves the large matrices: Q, K and K_end are q, k and k as they are,
+// d(start, t] joins key_scales and query_scales, and end_scales holds d(s, end].
 #pragma once
 
 #include "kda/params.cuh"
-#include "sm80/padded_tile.cuh"
+#include "sm80/tile_window.cuh"
+#include "sm90/pipeline.cuh"
 
 namespace kg::kda {
 
@@ -98,78 +100,90 @@ inline bool overshoots(float beta) { return beta > 1; }
 // The margin is for keys that were normalised by the caller, and then rounded.
 inline bool overshoots(float beta, float key_square) { return beta * key_square > (overshoots(beta) ? 1 : 1.03125F); }
 
-template <ChunkLayout kLayout>
+// A float in shared memory for each column of an accumulator. A thread's four of every 16 lie together.
+struct ColumnScales {
+  u32 address;
+
+  u32 at(int column) const { return address + 4 * (column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2); }
+  // `column` is a multiple of 16.
+  u32 own_four(int column) const { return address + 4 * column + threadIdx.x % kQuadSize * kVecBytes; }
+};
+
+template <class Matrix>
+void scale_columns(Matrix& matrix, ColumnScales scales) {
+#pragma unroll
+  for (int first = 0; first < Matrix::kThreadColumns; first += 4) {
+    const Float4 four = load_shared_float4(scales.own_four(4 * first));
+#pragma unroll
+    for (int thread_row = 0; thread_row < 2; ++thread_row) {
+      matrix.at(thread_row, first) *= four.x;
+      matrix.at(thread_row, first + 1) *= four.y;
+      matrix.at(thread_row, first + 2) *= four.z;
+      matrix.at(thread_row, first + 3) *= four.w;
+    }
+  }
+}
+
+template <ChunkLayout kChunk>
 struct ChunkTiles {
-  using KeyTile = PaddedTile<kLayout.key_pitch()>;
-  using ValueTile = PaddedTile<kLayout.value_pitch()>;
-  using SquareTile = PaddedTile<ChunkLayout::kSquarePitch>;
-  static constexpr int kTerms = kLayout.precise ? 2 : 1;
+  static constexpr ChunkLayout kLayout = kChunk;
+  using KeyTile = TileWindow<SharedTile<kLayout.key_rows(), kLayout.head_dim>>;
+  using ValueTile = TileWindow<SharedTile<kLayout.value_rows(), kLayout.columns>>;
+  using SquareTile = TileWindow<SharedTile<kLayout.square_rows(), kPanelColumns>>;
+  static constexpr int kTerms = kLayout.terms();
   // On correlated keys T's rounding errors all point one way, and add up.
   static constexpr int kWyTerms = kTerms + 1;
 
   u32 address;
 
-  static ChunkTiles in_buffer(int buffer) { return {dynamic_shared_memory() + buffer * kLayout.bytes()}; }
+  static ChunkTiles in_stage(int stage) { return {aligned_shared_memory() + stage * kLayout.bytes()}; }
 
-  KeyTile queries(int term = 0) const { return {at(term, kLayout.queries(), kFurther.queries())}; }
-  KeyTile keys(int term = 0) const { return {at(term, kLayout.keys(), kFurther.keys())}; }
-  KeyTile keys_to_end(int term = 0) const { return {at(term, kLayout.keys_to_end(), kFurther.keys_to_end())}; }
-  ValueTile values(int term = 0) const { return {at(term, kLayout.values(), kFurther.values())}; }
-  SquareTile scores(int term = 0) const { return {at(term, kLayout.scores(), kFurther.scores())}; }
-  SquareTile wy_t(int term) const {
-    return {at(term / 2, term == 0 ? kLayout.wy_t() : kLayout.wy_t_remainder(), kFurther.wy_t())};
+  // These start with the halo.
+  KeyTile raw_keys() const { return {{address}, 0}; }
+  KeyTile raw_queries() const { return {{address}, kLayout.raw_rows()}; }
+  ValueTile raw_values() const { return values(); }
+  KeyTile raw_gates() const { return {{address}, kLayout.gate_row()}; }
+  u32 fp32_gate(int token, int channel) const {
+    return address + kLayout.gates() + token * kLayout.gate_pitch() + 4 * channel;
   }
 
-  // Tells the reader of a prepared chunk whether it is precise.
-  u32 precise_mark() const { return address + kLayout.precise_mark(); }
-
-  // These hold floats.
-  u32 chunk_decay(int channel) const { return address + kLayout.chunk_decays() + 4 * channel; }
-  u32 key_scale(int token) const { return address + kLayout.key_scales() + 4 * token; }
-  u32 beta(int token) const { return key_scale(token); }  // until the solve
-  u32 query_scale(int token) const { return address + kLayout.query_scales() + 4 * token; }
-  u32 fp32_gate(int token, u32 channel) const {
-    // A precise chunk has no room for a tile of gates. Those of 16 channels lie where their keys_to_end will.
-    if constexpr (kLayout.precise) return keys_to_end(channel / 8 % 2).at(token, channel / 16 * 16) + channel % 8 * 4;
-    return address + kLayout.tail() + token * kLayout.fp32_gate_pitch() + 4 * channel;
+  // The queries follow the keys, so that one wgmma takes both.
+  KeyTile keys(int term = 0) const { return {{address}, term * kLayout.term_rows()}; }
+  KeyTile queries(int term = 0) const { return {{address}, keys(term).first_row + kChunkTokens}; }
+  KeyTile keys_to_end(int term = 0) const {
+    return {{address}, keys(term).first_row + (kLayout.decay_by_head ? 0 : 2 * kChunkTokens)};
   }
+  ValueTile values(int term = 0) const { return {{address + kLayout.values()}, term * kChunkTokens}; }
+  SquareTile wy_t(int term) const { return {{address + kLayout.squares()}, 0, term * kChunkTokens}; }
+  SquareTile scores(int term = 0) const { return {{address + kLayout.squares()}, term * kChunkTokens, 3 * kChunkTokens}; }
 
- private:
-  static constexpr ChunkLayout kFurther = kLayout.prepared_term();
+  ColumnScales chunk_decays() const { return {address + kLayout.chunk_decays()}; }  // one float, with one decay a head
+  ColumnScales key_scales() const { return token_scales(0); }
+  ColumnScales query_scales() const { return token_scales(1); }
+  ColumnScales end_scales() const { return token_scales(2); }
 
-  u32 at(int term, int own, int further) const { return address + (term == 0 ? own : kLayout.tail() + further); }
-};
-
-// bf16 values with no convolution are exact as they arrive.
-template <class Config>
-inline constexpr bool kPreparesValues = Config::kConvWidth != 0 || !Config::Element::kIsBf16;
-
-// The warps that prepare one chunk: two to eight, unlike Hopper's warpgroup. The first warps of all groups are
-// neighbours, so their serial solves run on different schedulers.
-template <RoundLayout kLayout>
-struct WarpGroup {
-  using Tiles = ChunkTiles<kLayout.chunk>;
-  static constexpr RoundLayout kRound = kLayout;
-  static constexpr int kWarps = kRound.group_warps();
-  static constexpr int kThreads = kWarps * kWarpSize;
-
-  static int chunk() { return warp_index() % kRound.chunks; }
-  static int rank() { return warp_index() / kRound.chunks; }
-  static int thread() { return rank() * kWarpSize + lane_index(); }
-  static Tiles tiles() { return Tiles::in_buffer(chunk()); }
-  static int first_token(int of_round) { return of_round + chunk() * kChunkTokens; }
-
-  // Calls move(row, byte) for this thread's share of the 16-byte vectors of some rows.
-  template <int kRows, int kRowBytes, class Move>
-  static void share_rows(Move move) {
-    constexpr int kRowVecs = kRowBytes / kVecBytes;
-    const u32 own = thread();
-#pragma unroll
-    for (u32 first = 0; first < kRows * kRowVecs; first += kThreads) {
-      const u32 index = first + own;
-      if (index < kRows * kRowVecs) move(index / kRowVecs, index % kRowVecs * kVecBytes);
+  // Multiplies the columns, which are key channels, by the chunk's decays.
+  template <class Matrix>
+  void decay(Matrix& matrix) const {
+    if constexpr (kLayout.decay_by_head) {
+      const float factor = load_shared_float(chunk_decays().address);
+      matrix.for_each([&](float& value, int, int) { value *= factor; });
+    } else {
+      scale_columns(matrix, chunk_decays());
     }
   }
+
+  Mbarrier full() const { return {address + kLayout.signals()}; }
+  Mbarrier empty() const { return {full().address + Mbarrier::kBytes}; }
+  // A word that is 0 until a token in this stage overshoots.
+  u32 overshoot_mark() const { return empty().address + Mbarrier::kBytes; }
+
+ private:
+  ColumnScales token_scales(int index) const { return {address + kLayout.token_scales() + index * 4 * kChunkTokens}; }
 };
+
+// bf16 inputs with no convolution are exact as they arrive.
+template <class Config>
+inline constexpr bool kPreparesValues = Config::kConvWidth != 0 || !Config::Element::kIsBf16;
 
 }  // namespace kg::kda

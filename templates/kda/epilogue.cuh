@@ -5,6 +5,19 @@
 
 namespace kg::kda {
 
+// The gated RMS norm of eight values of a row, given the whole row's sum of squares.
+template <class Config>
+void gated_norm(float (&values)[8], float squares, const Vec16& gate, int first_channel) {
+  const float scale = fast_rsqrt(squares / Config::kValueDim + Config::kNormEps);
+  float gates[8];
+  to_floats<typename Config::Element>(gate, gates);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float factor = Config::kOutputNorm == OutputNorm::kSilu ? silu(gates[i]) : sigmoid(gates[i]);
+    values[i] *= scale * HeadWeights<Config>::of_block().norm_weight[first_channel + i] * factor;
+  }
+}
+
 // Eight values of one token's output. Neighbouring lanes share a row.
 template <class Config>
 class OutputVec {
@@ -46,14 +59,7 @@ class OutputVec {
     float squares = 0;
 #pragma unroll
     for (const float value : values) squares = fmaf(value, value, squares);
-    const float scale = fast_rsqrt(sum_across<kPerRow>(squares) / Config::kValueDim + Config::kNormEps);
-    float gates[8];
-    to_floats<Element>(gate_, gates);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float gate = Config::kOutputNorm == OutputNorm::kSilu ? silu(gates[i]) : sigmoid(gates[i]);
-      values[i] *= scale * HeadWeights<Config>::of_block().norm_weight[8 * vec_ + i] * gate;
-    }
+    gated_norm<Config>(values, sum_across<kPerRow>(squares), gate_, 8 * vec_);
   }
 
   int token_;
@@ -94,7 +100,7 @@ void epilogue(const Params& params) {
   __syncthreads();
   // A pass may cover more tokens than a round has, and those are another block's.
   Sequence<Config> up_to_end = round.sequence;
-  up_to_end.length = smaller(round.first + Config::kRound.tokens(), round.sequence.length);
+  up_to_end.length = smaller(round.first + kRoundTokens, round.sequence.length);
   normalise_in_place(params, up_to_end, round.value_head, {round.first, up_to_end.length});
 }
 

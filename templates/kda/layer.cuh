@@ -9,11 +9,15 @@ namespace kg::kda {
 inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2E * x)); }
 inline float silu(float x) { return x * sigmoid(x); }
 
-// Slow decays sit in the far tail, where the logarithm's absolute error would swamp the result: a series takes over.
-inline float softplus(float x) {
-  const float tail = fast_exp2(-kLog2E * fabsf(x));
-  const float series = tail * fmaf(tail, fmaf(tail, 1.0F / 3, -0.5F), 1);
-  return fmaxf(x, 0) + (tail < 0.02F ? series : kLn2 * fast_log2(1 + tail));
+// log2(1 + 2^x). Slow decays sit in the far tail, where a logarithm's absolute error would swamp the result. This
+// minimax polynomial for log2(1 + tail) / tail has a relative error of 1e-5.
+inline float softplus2(float x) {
+  constexpr float kCoefficients[] = {0.146034847F, -0.303038889F, 0.46917557F, -0.720426496F, 1.44268294F};
+  const float tail = fast_exp2(-fabsf(x));
+  float ratio = -0.0344363593F;
+#pragma unroll
+  for (const float coefficient : kCoefficients) ratio = fmaf(ratio, tail, coefficient);
+  return fmaf(ratio, tail, fmaxf(x, 0));
 }
 
 template <class Config>
@@ -26,13 +30,18 @@ float read_gate(u64 address, int index = 0) {
   return Config::kGate == Gate::kGiven ? read_one<Fp32>(address, index) : read_element<Config>(address, index);
 }
 
-// The factor, from 0 to 1, by which a token shrinks a channel of the state. `rate` is exp(A_log).
+// The logarithm, to base 2, of the factor by which a token shrinks a channel of the state. `rate` is exp(A_log).
+template <class Config>
+float log2_decay(float gate, float bias, float rate) {
+  if constexpr (Config::kGate == Gate::kGiven) return kLog2E * gate;
+  if constexpr (Config::kGate == Gate::kBounded)
+    return kLog2E * Config::kLowerBound * fast_reciprocal(1 + fast_exp2(-kLog2E * rate * (gate + bias)));
+  return -rate * softplus2(fmaf(gate, kLog2E, kLog2E * bias));
+}
+
 template <class Config>
 float decay_factor(float gate, float bias, float rate) {
-  if constexpr (Config::kGate == Gate::kGiven) return fast_exp2(kLog2E * gate);
-  if constexpr (Config::kGate == Gate::kBounded)
-    return fast_exp2(Config::kLowerBound * sigmoid(rate * (gate + bias)) * kLog2E);
-  return fast_exp2(-kLog2E * rate * softplus(gate + bias));
+  return fast_exp2(log2_decay<Config>(gate, bias, rate));
 }
 
 template <class Config>
@@ -66,7 +75,7 @@ struct alignas(16) HeadWeights {
 
   static HeadWeights& of_block() {
     __shared__ HeadWeights weights;
-    static_assert(sizeof(HeadWeights) == Config::kRound.weight_bytes());
+    static_assert(sizeof(HeadWeights) == head_weight_bytes(Config::kHeadDim, Config::kValueDim));
     return weights;
   }
 

@@ -19,11 +19,20 @@ struct Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(warps) : "memory");
   }
 
+  // By one thread, after the last use, if the memory is to be used again.
+  void invalidate() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
+
+  // This and wait() work from sm_80 on.
   void arrive() const {
     __syncwarp();
+#if __CUDA_ARCH__ < 900
+    if (lane_index() == 0)
+      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+#else
     asm volatile(
         "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address)
         : "memory");
+#endif
   }
 
   // The phase then also waits for this many bytes of bulk copies.
@@ -43,11 +52,19 @@ struct Mbarrier {
   }
 
   void wait(u32 phase_parity) const {
+#if __CUDA_ARCH__ < 900
+    asm volatile(
+        "{ .reg .pred over; again: mbarrier.test_wait.parity.shared.b64 over, [%0], %1; @!over nanosleep.u32 20; "
+        "@!over bra.uni again; }" ::"r"(address),
+        "r"(phase_parity)
+        : "memory");
+#else
     asm volatile(
         "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra.uni again; }" ::
             "r"(address),
         "r"(phase_parity)
         : "memory");
+#endif
   }
 };
 

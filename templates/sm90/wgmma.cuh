@@ -8,7 +8,8 @@
 
 // The instruction names every register of its sum, so macros spell the lists out for each width.
 // clang-format off
-#define KG_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KG_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define KG_NAMES_16 KG_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KG_NAMES_32 KG_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KG_NAMES_40 KG_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define KG_NAMES_48 KG_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
@@ -17,6 +18,7 @@
 #define KG_FOUR(at) "+f"(sum[at][0]), "+f"(sum[at][1]), "+f"(sum[at][2]), "+f"(sum[at][3])
 #define KG_EIGHT(at) KG_FOUR(at), KG_FOUR((at) + 1)
 #define KG_SIXTEEN(at) KG_EIGHT(at), KG_EIGHT((at) + 2)
+#define KG_SUM_8 KG_EIGHT(0)
 #define KG_SUM_16 KG_SIXTEEN(0)
 #define KG_SUM_32 KG_SUM_16, KG_SIXTEEN(4)
 #define KG_SUM_40 KG_SUM_32, KG_EIGHT(8)
@@ -61,6 +63,7 @@
 
 namespace kg {
 
+KG_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 KG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 KG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 KG_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)

@@ -1,12 +1,8 @@
-// The recurrence over prepared chunks (see chunk.cuh). The kernel kda_scan, second in the multi-kernel plan, does that
-// alone. Value channels do not interact, so it cuts a head into slices, one to a block. The first warps of a block hold
-// the state; all of them load the chunks.
+// The recurrence over prepared chunks. chunk.cuh has the maths.
 #pragma once
 
-#include "kda/chunk.cuh"
-#include "kda/conv_state.cuh"
-#include "kda/epilogue.cuh"
-#include "sm80/cp_async.cuh"
+#include "kda/chunk_products.cuh"
+#include "kda/layer.cuh"
 
 namespace kg::kda {
 
@@ -45,68 +41,45 @@ class StateTile {
   template <class Tiles>
   void advance(Tiles chunk, int first_column) {
     using Operands = Terms<Tiles::kTerms>;
-    // K S, and O = Q S
-    Square key_state{};
-    Square outputs{};
-#pragma unroll
-    for (int depth = 0; depth < Config::kHeadDim / 16; ++depth) {
-      const auto state = Operands::of(state_, depth);
-      add_transposed_product<Tiles::kTerms>(key_state, state, [&](int term) { return chunk.keys(term); }, 16 * depth);
-      add_transposed_product<Tiles::kTerms>(outputs, state, [&](int term) { return chunk.queries(term); }, 16 * depth);
-    }
-
-    // v_new = T (V - diag(key_scales) K S)
+    using Products = decltype(products_for<Config, Tiles>());
+    // K S, and O = Q S;  S = diag(chunk_decays) S
+    StateReadout readout;
+    Products::start_readout(readout, state_, chunk);
+    chunk.decay(state_);
     Terms<kPreparesValues<Config> ? Tiles::kTerms : 1> values;
     values.for_each(
         [&](Fragment& fragment, int term) { chunk.values(term).load_left_transposed(fragment, first_column); });
+    const Float4 key_scales = load_shared_float4(chunk.key_scales().own_four(0));
+    Products::template wait<0>(readout);
+
+    // v_new = T (V - diag(key_scales) K S)
+    const float scales[4] = {key_scales.x, key_scales.y, key_scales.z, key_scales.w};
     Square residual = values.sum();
-    scale_columns(key_state, chunk.key_scale(0));
-    residual.for_each(
-        [&](float& value, int thread_row, int thread_column) { value -= key_state.at(thread_row, thread_column); });
-    Square v_new_sum{};
-    add_transposed_product<Tiles::kWyTerms>(
-        v_new_sum, Operands::of(residual), [&](int term) { return chunk.wy_t(term); }, 0);
-    const auto v_new = Operands::of(v_new_sum);
-
-    // S = diag(chunk_decays) S + K_end^T v_new
-    scale_columns(state_, chunk.chunk_decay(0));
-#pragma unroll
-    for (int column = 0; column < Config::kHeadDim / 16; ++column) {
-      Operands keys;
-      keys.for_each([&](Fragment& fragment, int term) { chunk.keys_to_end(term).load_right(fragment, 16 * column); });
-      multiply_terms(state_, column, v_new, keys);
+    residual.for_each([&](float& value, int half, int own) { value = fmaf(-scales[own], readout.by_keys.at(half, own), value); });
+    Square v_new;
+    Products::template start_square<false, Tiles::kWyTerms>(v_new, Operands::of(residual), [&](int term) { return chunk.wy_t(term); });
+    Square outputs = readout.by_queries;
+    scale_columns(outputs, chunk.query_scales());
+    Square end_scales;
+    if constexpr (Config::kDecayByHead) {
+      end_scales.for_each([](float& value, int, int) { value = 1; });
+      scale_columns(end_scales, chunk.end_scales());
     }
+    Products::template wait<0>(v_new);
 
-    // O = diag(query_scales) O + A v_new
-    scale_columns(outputs, chunk.query_scale(0));
-    add_transposed_product<Tiles::kTerms>(outputs, v_new, [&](int term) { return chunk.scores(term); }, 0);
+    // O = diag(query_scales) O + A v_new;  S += K_end^T v_new
+    const Operands for_outputs = Operands::of(v_new);
+    if constexpr (Config::kDecayByHead) v_new.for_each([&](float& value, int half, int own) { value *= end_scales.at(half, own); });
+    const Operands for_state = Operands::of(v_new);
+    Products::template start_square<true, Tiles::kTerms>(outputs, for_outputs, [&](int term) { return chunk.scores(term); });
+    Products::start_update(state_, for_state, chunk);
+    Products::template wait<1>(outputs);
     __syncwarp();
     chunk.values().store_left_transposed(rounded_to<typename Config::RawOutput>(outputs).fragments[0][0], first_column);
+    Products::template wait<0>(state_);
   }
 
-  // right_tile(term) gives the tiles of the right operand.
-  template <int kRightTerms, class Left, class RightTile>
-  static void add_transposed_product(Square& sum, const Left& left, RightTile right_tile, int column) {
-    Terms<kRightTerms> right;
-    right.for_each([&](Fragment& fragment, int term) { right_tile(term).load_right_transposed(fragment, column); });
-    multiply_terms(sum, 0, left, right);
-  }
-
-  // `factors` is an array of floats in shared memory.
-  template <class Values>
-  static void scale_columns(Values& values, u32 factors) {
-    const u32 own = factors + 4 * Values::column_of(0);
-#pragma unroll
-    for (int thread_column = 0; thread_column < Values::kThreadColumns; thread_column += 2) {
-      const Float2 pair = load_shared_pair(own + 4 * 4 * thread_column);
-#pragma unroll
-      for (int thread_row = 0; thread_row < 2; ++thread_row) {
-        values.at(thread_row, thread_column) *= pair.x;
-        values.at(thread_row, thread_column + 1) *= pair.y;
-      }
-    }
-  }
-
+ private:
   // Calls visit(address, bytes to the second value, first value, second value) for neighbouring key channels.
   template <class Visit>
   void for_each_pair(Matrix stored, int first_column, Visit visit) {
