@@ -157,12 +157,13 @@ class Kda final : public Implementation {
     const bool has_slices = slice_count(spec) > 1;
     if (has_slices && spec.output_norm) finish_ = add_kernel([this] { return kernels_.finish(); });
     // The decode kernel is more exact than the others, so tuning never takes a call to it or from it.
-    if (!has_slices) add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
+    const bool has_routes = summarise_ || !has_slices;
+    if (has_routes) add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
     std::vector<int> warp_counts;
     for (int warps = 1; warps <= kg::kda::kChunkWarps; warps *= 2) {
       if (spec.v_head_dim % (warps * kStateTileColumns) == 0) warp_counts.push_back(warps);
     }
-    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, has_slices ? "" : "spread"));
+    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, has_routes ? "spread" : ""));
   }
 
   LaunchBlock plan(const Machine& machine, const CallView& call) const override {

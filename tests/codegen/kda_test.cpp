@@ -132,20 +132,37 @@ TEST(KdaPlan, TakesOneLaunchForABatchOfPromptsOrOfDecodes) {
   EXPECT_EQ(plan(spec, batch(spec, 2048, 8)).workspace_bytes, 0);
 }
 
-TEST(KdaPlan, TakesSeveralKernelsForOneLongSequenceOfFewHeads) {
-  const Spec spec = whole_layer(12, R"("gate": "bounded")");
-  EXPECT_THAT(launched(spec, batch(spec, 8192, 1)), ElementsAre("kda_prepare", "kda_scan", "kda_finish"));
-  for (const KernelLaunch& launch : plan(spec, batch(spec, 8192, 1)).launches) EXPECT_GE(launch.blocks, 96);
+TEST(KdaPlan, SplitsOnlyWhereALongSequenceCouldLeaveSmsIdle) {
+  const auto splits = [](int heads, std::int64_t tokens, std::int64_t sequences, std::int64_t hint) {
+    const Spec spec = whole_layer(heads);
+    CallShape shape = batch(spec, tokens, sequences);
+    shape.max_q_len = hint;
+    const std::vector<std::string> names = launched(spec, shape);
+    EXPECT_THAT(names, testing::AnyOf(ElementsAre("kda_fused"), ElementsAre("kda_summarise", "kda_join", "kda_fused")));
+    EXPECT_EQ(plan(spec, shape).workspace_bytes != 0, names.size() > 1);
+    return names.size() > 1;
+  };
+  EXPECT_TRUE(splits(16, 8192, 1, 0));
+  EXPECT_TRUE(splits(16, 8192 + 63, 64, 0));
+  EXPECT_TRUE(splits(16, 2048, 64, 0));
+  EXPECT_FALSE(splits(16, 8192 + 63, 64, 256));
+  EXPECT_FALSE(splits(16, 16384, 8, 2048));
+  EXPECT_FALSE(splits(16, 200, 1, 0));
+  EXPECT_FALSE(splits(96, 8192, 1, 0));
 }
 
-TEST(KdaPlan, WorkspaceGrowsNoFasterThanTheTokens) {
-  const Spec spec = whole_layer(12);
-  const auto bound = [&](std::int64_t tokens) {
-    return implementation_for(spec, default_target())->workspace_bound({default_target(), 132}, {tokens, 256});
-  };
-  ASSERT_GT(bound(1024), 0);
-  // Beyond one percent for the rounding to whole chunks.
-  for (std::int64_t tokens = 1024; tokens < 1 << 22; tokens *= 2) EXPECT_LE(bound(2 * tokens), 2.02 * bound(tokens));
+TEST(KdaPlan, DecodeHasABlockForEachValueHeadAndNoWorkspace) {
+  const Spec spec = whole_layer(4, R"("num_v_heads": 16, "decay": "head")");
+  const LaunchBlock block = plan(spec, batch(spec, 1, 1));
+  EXPECT_GE(block.launches.at(0).blocks, 16);
+  EXPECT_EQ(block.workspace_bytes, 0);
+}
+
+TEST(KdaPlan, WorkspaceIsBoundedByTheSmsAtAnyLength) {
+  for (const int heads : {1, 12, 32, 96}) {
+    const auto implementation = implementation_for(whole_layer(heads), default_target());
+    EXPECT_LE(implementation->workspace_bound({default_target(), 132}, {1 << 22, 256}), 42 << 20) << heads;
+  }
 }
 
 TEST(KdaPlan, LaunchesNothingForNoTokensOrNoSequences) {

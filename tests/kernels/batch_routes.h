@@ -45,7 +45,7 @@ inline std::vector<BatchRoute> batch_routes() {
   const std::string invariant =
       attention_spec(R"("num_heads": 8, "num_kv_heads": 2, "head_dim": 64, "page_size": 16, "batch_invariant": true)");
   const auto kda = [](std::string name, const KdaRoute& route) {
-    return BatchRoute{std::move(name), kda_spec(kKimiLayer), kKdaBatch, {.sm_count = route.sm_count}, route.hints};
+    return BatchRoute{std::move(name), kda_spec(kKimiLayer), kKdaBatch, route.options(), route.hints};
   };
   return {
       {"Decode", paged_attention(), kDecodes},

@@ -98,7 +98,7 @@ TEST(KdaBeta, MayPassOneAnywhereInABatch) {
     rig.check_on_route(inputs);
   };
   on_every_route(kda_spec(kBareRecurrence), check);
-  check(RoutedRig(largest, kMultiKernelRoute, "sm_86"));
+  check(RoutedRig(largest, kFusedRoute, "sm_86"));
 }
 
 TEST(KdaBeta, CostsMoreOnlyInTheHeadsWhereItPassesOne) {

@@ -185,21 +185,14 @@ TEST_F(KdaWork, DecodeIsOneLaunchThatMovesEachStateOnce) {
   EXPECT_THAT(traffic_over_minimum(work, "batch=16,q=1"), AllOf(Ge(1), Le(1.1)));
 }
 
-// Kimi K3 on one of eight GPUs. A longer sequence only adds blocks.
-TEST_F(KdaWork, OneSequenceOf12HeadsKeeps96BlocksBusyInEachLaunch) {
-  const Rig rig(kda_spec(R"("num_heads": 12, "head_dim": 128, "state_layout": "vk", "gate": "bounded", "conv_width": 4,
-                            "output_norm": "sigmoid")"));
-  const TensorSet inputs = rig.random_inputs("q=512");
-  TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
-  StagedCall staged = rig.stage(tensors);
-  const auto& launches = staged.report().launches;
-  ASSERT_EQ(launches.size(), 3);
-  for (const auto& launch : launches) EXPECT_GE(launch.blocks, 96) << launch.kernel.kernel->name;
-  // The norm needs no tensor cores, but takes the same tokens in each block as the first launch.
-  constexpr int kAuditBlocks = 1;
-  EXPECT_EQ(staged.run().value().mma_blocks, launches[0].blocks + launches[1].blocks - kAuditBlocks);
-  EXPECT_EQ(launches[2].blocks, launches[0].blocks);
-  rig.expect_right(inputs, tensors);
+// Its blocks are those of the summaries, the join and the parts. Each decode has one more for each head.
+TEST_F(KdaWork, ALongPromptAmongDecodesIsSplitWithNoHint) {
+  constexpr int kHeads = 2;
+  constexpr int kParts = 4;
+  constexpr int kJoinSlices = 4;
+  const sim::Counters work = work_of("batch=7,q=1+q=600+batch=3,q=1");
+  EXPECT_EQ(work.launches, 3);
+  EXPECT_EQ(work.mma_blocks, kHeads * (kParts - 1 + kJoinSlices + kParts + 10));
 }
 
 }  // namespace

@@ -27,16 +27,21 @@ inline constexpr std::string_view kBareRecurrence =
     R"("num_heads": 2, "head_dim": 64, "state_layout": "kv", "qk_l2norm": false, "gate": "given", "beta": "given")";
 inline constexpr std::string_view kSpeculative = R"("speculative": true)";
 
-// These steer any batch of at least 100 tokens, in sequences of at least 16 on average.
+// These steer any batch of at least 100 tokens.
 struct KdaRoute {
   std::string_view first_kernel;
   int sm_count;
   harness::LengthHints hints;
+  bool spreads = false;  // as if tuning had chosen to split whatever can be
+
+  RigOptions options(std::string_view target = "sm_90a") const {
+    return {.target = target, .sm_count = sm_count, .choices = spreads ? Choices{{"route", "spread"}} : Choices{}};
+  }
 };
 
 inline constexpr KdaRoute kDecodeRoute{"kda_decode", 132, {.max_q_len = 1}};
 inline constexpr KdaRoute kFusedRoute{"kda_fused", 1, {}};
-inline constexpr KdaRoute kMultiKernelRoute{"kda_prepare", 132, {.max_q_len = 1 << 20}};
+inline constexpr KdaRoute kMultiKernelRoute{"kda_summarise", 132, {}, true};
 inline constexpr std::array kKdaRoutes = {kDecodeRoute, kFusedRoute, kMultiKernelRoute};
 
 inline constexpr std::string_view kKdaBatch = "q=2+q=83+q=0+q=1+q=33,pad=3";
@@ -51,7 +56,7 @@ inline void expect_route(const harness::StagedCall& staged, const KdaRoute& rout
 class RoutedRig : public Rig {
  public:
   RoutedRig(std::string_view spec_json, const KdaRoute& route, std::string_view target = "sm_90a")
-      : Rig(spec_json, {.target = target, .sm_count = route.sm_count}), route_(route) {}
+      : Rig(spec_json, route.options(target)), route_(route) {}
 
   const KdaRoute& route() const { return route_; }
 

@@ -48,7 +48,7 @@ struct Variant {
   std::string name;
   std::string spec;
   std::string_view target = "sm_90a";
-  bool fuses = true;
+  bool splits = true;
 };
 
 std::vector<Variant> variants() {
@@ -64,7 +64,9 @@ std::vector<Variant> variants() {
        "sm_80"},
       {"Sizes256And32", kda_spec(R"("num_heads": 2, "head_dim": 256, "v_head_dim": 32, "state_layout": "vk",
            "state_dtype": "bf16", "gate": "given", "conv_width": 4, "output_norm": "silu")"),
-       "sm_86"},
+       "sm_86", false},
+      {"Sizes128And256", kda_spec(R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
+           "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)")},
       {"Size256", kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",
            "gate": "given", "decay": "head", "conv_width": 4, "output_norm": "sigmoid")"),
        "sm_86", false},
@@ -78,10 +80,8 @@ TEST_P(KdaVariants, AreRightOnRandomBatchesOnEveryRoute) {
   const Variant& variant = GetParam();
   Random random(quick_hash(variant.name));
   for (const KdaRoute& route : kKdaRoutes) {
-    // A state too large to fuse takes the multi-kernel plan on one SM too, in the widest slices.
-    const bool unfused = !variant.fuses && route.first_kernel == kFusedRoute.first_kernel;
-    const RoutedRig rig(variant.spec, unfused ? KdaRoute{kMultiKernelRoute.first_kernel, 1, {}} : route,
-                        variant.target);
+    if (route.spreads && !variant.splits) continue;
+    const RoutedRig rig(variant.spec, route, variant.target);
     for (int round = 0; round < 2; ++round) {
       const std::string workload = random_workload(random);
       SCOPED_TRACE(workload);
@@ -110,10 +110,16 @@ TEST(KdaBatches, NegativeSlotsGiveZerosAndRowsBeforeTheFirstOffsetArePadding) {
   }
 }
 
-TEST(KdaBatches, FewerSmsGetWiderSlicesOfAState) {
-  for (const int sm_count : {5, 11}) {
-    const RoutedRig rig(kda_spec(kKimiLayer), {kMultiKernelRoute.first_kernel, sm_count, kMultiKernelRoute.hints});
-    rig.check_on_route(rig.random_inputs("q=3+q=210"));
+// Few parts have two segments each. With no decay and small betas, every part's tokens count in all later ones.
+TEST(KdaBatches, PartsAreJoinedOnAnyNumberOfSmsInSlicesOfAnyWidth) {
+  for (const auto& [sm_count, warps] : {std::pair(5, "1"), std::pair(7, "8"), std::pair(11, "4")}) {
+    const Rig rig(kda_spec(kKimiLayer), {.sm_count = sm_count, .choices = {{"route", "spread"}, {"scan-warps", warps}}});
+    TensorSet inputs = rig.random_inputs(sm_count == 11 ? "q=100+q=3+q=110" : "q=3+q=210");
+    for (int token = 0; token < 213; ++token) {
+      fill_row(inputs.at("g"), token, -30);
+      fill_row(inputs.at("beta"), token, -2);
+    }
+    rig.check(inputs);
   }
 }
 
@@ -165,7 +171,7 @@ TEST(KdaValues, AnOutputNeedNotFitFp16BeforeItsNorm) {
   const std::string spec = kda_spec(R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
       "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)");
   // Decode takes a state of this size in slices, so both routes keep outputs in memory before the norm.
-  for (const KdaRoute& route : {kDecodeRoute, kMultiKernelRoute}) {
+  for (const KdaRoute& route : {kDecodeRoute, kFusedRoute}) {
     const RoutedRig rig(spec, route);
     for (const auto& [value_size, state_size] : {std::pair(1e-6, 1e-7), std::pair(1e3, 1e8)}) {
       SCOPED_TRACE(formatted("{} on a state of {}", route.first_kernel, state_size));
