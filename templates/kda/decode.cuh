@@ -40,21 +40,23 @@ struct DecodeState {
   }
 
   void load(Matrix stored, int first_column, bool resumes) {
+    const Matrix corner = own_corner(stored, first_column);
 #pragma unroll
     for (int vec = 0; vec < kVecs; ++vec) {
-      take(vec, resumes ? load_global<Vec16>(address_of(vec, stored, first_column)) : Vec16{});
+      take(vec, resumes ? load_global<Vec16>(address_of(vec, corner)) : Vec16{});
     }
   }
 
   // Goes on from the rounded values, as a later call would: a draft then gives the bits of plain decoding.
   void store(Matrix stored, int first_column) {
+    const Matrix corner = own_corner(stored, first_column);
 #pragma unroll
     for (int vec = 0; vec < kVecs; ++vec) {
       float own[kVecValues];
 #pragma unroll
       for (int i = 0; i < kVecValues; ++i) own[i] = at(vec, i);
       const Vec16 rounded = from_floats<Stored>(own);
-      store_global<Vec16>(address_of(vec, stored, first_column), rounded);
+      store_global<Vec16>(address_of(vec, corner), rounded);
       take(vec, rounded);
     }
   }
@@ -67,10 +69,17 @@ struct DecodeState {
 
   float& at(int vec, int i) { return values[own_column(vec, i)][own_key(vec, i)]; }
 
-  static u64 address_of(int vec, Matrix stored, int first_column) {
-    const int key = key_channel(own_key(vec, 0));
-    const int value = first_column + column(own_column(vec, 0));
-    return kByValue ? stored.row(value) + key * Stored::kBytes : stored.row(key) + value * Stored::kBytes;
+  // Of this thread's first vector. The others lie at the same distances from it in every thread.
+  static Matrix own_corner(Matrix stored, int first_column) {
+    const int value = first_column + column(0);
+    const u64 corner = kByValue ? stored.row(value) + key_channel(0) * Stored::kBytes
+                                : stored.row(key_channel(0)) + value * Stored::kBytes;
+    return {unhoisted_address(corner), stored.row_stride};
+  }
+
+  static u64 address_of(int vec, Matrix corner) {
+    if (!kByValue) return corner.row(own_key(vec, 0) * kKeyLanes);
+    return corner.row(own_column(vec, 0) * (kThreads / kKeyLanes)) + own_key(vec, 0) * kKeyLanes * Stored::kBytes;
   }
 
   void take(int vec, const Vec16& bits) {
@@ -86,53 +95,111 @@ template <class Config>
 struct alignas(16) TokenVectors {
   using State = DecodeState<Config>;
 
-  float query[Config::kHeadDim];
-  float key[Config::kHeadDim];
-  float decay[Config::kHeadDim];
-  float value[State::kColumns];
+  static constexpr int kDecays = Config::kDecayByHead ? 1 : Config::kHeadDim;
+
+  float activated[2 * Config::kHeadDim + State::kColumns];  // q, k, then v
   float output[State::kColumns];
+  float decay[kDecays];
+
+  const float* query() const { return activated; }
+  const float* key() const { return activated + Config::kHeadDim; }
+  const float* value() const { return activated + 2 * Config::kHeadDim; }
 
   static TokenVectors& of_block() {
     __shared__ TokenVectors vectors;
     return vectors;
   }
+};
+
+// A thread's share of one token's raw inputs and of their weights. Making it only starts the loads, so that they and
+// the state's take one trip to memory together.
+template <class Config>
+class TokenInputs {
+  using Element = typename Config::Element;
+  using Vectors = TokenVectors<Config>;
+  static constexpr int kThreads = DecodeState<Config>::kThreads;
+  static constexpr int kTaps = larger(Config::kConvWidth, 1);
+  // Pairs of channels, in the order of Vectors::activated.
+  static constexpr int kPairs = Config::kHeadDim + DecodeState<Config>::kColumns / 2;
+  static constexpr int kOwnPairs = ceil_div(kPairs, kThreads);
+  static constexpr int kOwnGates = Config::kDecayByHead ? 1 : 2;
+
+ public:
+  TokenInputs(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column, int token) {
+    const HeadProjections<Config> projections{params, value_head};
+#pragma unroll
+    for (int own = 0; own < kOwnPairs; ++own) {
+      if (pair(own) >= kPairs) continue;
+      const int of_values = 2 * (pair(own) - Config::kHeadDim);
+      const Projection projection = of_values >= 0                   ? projections.values()
+                                    : of_values >= -Config::kHeadDim ? projections.keys()
+                                                                     : projections.queries();
+      const int channel = of_values >= 0 ? first_column + of_values : 2 * pair(own) % Config::kHeadDim;
+#pragma unroll
+      for (int earlier = 0; earlier < kTaps; ++earlier) {
+        const RawRow row = raw_row(params, sequence, projection, token - earlier);
+        raw_[own][earlier] = earlier == 0 || row.exists ? load_global<u32>(row.address + 2 * channel) : 0;
+      }
+#pragma unroll
+      for (int half = 0; Config::kConvWidth != 0 && half < 2; ++half) {
+        const u64 row = unhoisted_address(params.conv_weight.row(projection.first_channel + channel + half));
+#pragma unroll
+        for (int earlier = 0; earlier < kTaps; ++earlier)
+          taps_[own][earlier][half] = load_global<u16>(row, kTaps - 1 - earlier);
+      }
+    }
+    if (first_gate() >= Vectors::kDecays) return;
+    if constexpr (Config::kGate != Gate::kGiven) a_log_ = load_global<float>(params.a_log, value_head);
+#pragma unroll
+    for (int own = 0; own < kOwnGates; ++own) {
+      const u64 row = params.g.at(sequence.first_token + token, value_head);
+      if constexpr (Config::kGate == Gate::kGiven) {
+        gates_[own] = load_global<u32>(row, first_gate() + own);
+      } else {
+        gates_[own] = load_global<u16>(row, first_gate() + own);
+        biases_[own] = load_global<float>(params.dt_bias.row(value_head), first_gate() + own);
+      }
+    }
+  }
 
   // The whole block calls this, and may read the results after a barrier.
-  void prepare(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column, int token) {
-    const HeadProjections<Config> projections{params, value_head};
-    const auto activated = [&](const Projection& projection, int channel) {
-      return activated_input(params, sequence, projection, token, channel);
-    };
-    for_each_own<State::kThreads, Config::kHeadDim>([&](int channel) {
-      const float gate =
-          read_gate<Config>(params.g.at(sequence.first_token + token, value_head), Config::kDecayByHead ? 0 : channel);
-      const float own_query = activated(projections.queries(), channel);
-      key[channel] = activated(projections.keys(), channel);
-      query[channel] = own_query;
-      decay[channel] = decay_factor<Config>(gate, HeadWeights<Config>::of_block().gate_bias[channel],
-                                            decay_rate<Config>(params, value_head));
-    });
-    // Counted from the last thread, so that where there are threads to spare the values do not wait for the keys.
-    const int column = State::kThreads - 1 - static_cast<int>(thread_index());
-    if (column < State::kColumns) value[column] = activated(projections.values(), first_column + column);
+  void activate_into(Vectors& vectors) const {
+#pragma unroll
+    for (int own = 0; own < kOwnPairs; ++own) {
+      if (pair(own) >= kPairs) continue;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) vectors.activated[2 * pair(own) + half] = activated(own, half);
+    }
+    if (first_gate() >= Vectors::kDecays) return;
+#pragma unroll
+    for (int own = 0; own < kOwnGates; ++own) {
+      const float gate = Config::kGate == Gate::kGiven ? __uint_as_float(gates_[own]) : Element::first(gates_[own]);
+      vectors.decay[first_gate() + own] = decay_factor<Config>(gate, biases_[own], fast_exp2(kLog2E * a_log_));
+    }
   }
 
  private:
-  static float activated_input(const Params& params, const Sequence<Config>& sequence, const Projection& projection,
-                               int token, int channel) {
+  static int pair(int own) { return own * kThreads + static_cast<int>(thread_index()); }
+  // Counted from the last thread, which is the likeliest to have no pair.
+  static int first_gate() { return kOwnGates * (kThreads - 1 - static_cast<int>(thread_index())); }
+
+  float activated(int own, int half) const {
     const auto raw = [&](int earlier) {
-      const RawRow row = raw_row(params, sequence, projection, token - earlier);
-      return row.exists ? read_element<Config>(row.address, channel) : 0;
+      return half == 0 ? Element::first(raw_[own][earlier]) : Element::second(raw_[own][earlier]);
     };
     if constexpr (Config::kConvWidth == 0) return raw(0);
-    const auto taps = HeadWeights<Config>::of_block().taps[projection.first_weight + channel];
     float sum = 0;
 #pragma unroll
-    for (int earlier = 0; earlier < Config::kConvWidth; ++earlier) {
-      sum = fmaf(raw(earlier), Config::Element::first(taps.oldest_first[kConvTaps - 1 - earlier]), sum);
-    }
+    for (int earlier = 0; earlier < kTaps; ++earlier)
+      sum = fmaf(raw(earlier), Element::first(taps_[own][earlier][half]), sum);
     return silu(sum);
   }
+
+  u32 raw_[kOwnPairs][kTaps];
+  u16 taps_[kOwnPairs][kTaps][2];
+  u32 gates_[kOwnGates];
+  float biases_[kOwnGates] = {};
+  float a_log_ = 0;
 };
 
 // x^T S at this thread's value channels, where x is `vector` after the L2 norm.
@@ -143,7 +210,7 @@ struct StateProduct {
   float sums[State::kOwnColumns] = {};
   float scale;  // that normalises the vector
 
-  StateProduct(const State& state, const float (&vector)[Config::kHeadDim]) {
+  StateProduct(const State& state, const float* vector) {
     float squares = 0;
 #pragma unroll
     for (int key = 0; key < State::kOwnKeys; ++key) {
@@ -166,20 +233,21 @@ void delta_rule_step(DecodeState<Config>& state, TokenVectors<Config>& token, fl
 #pragma unroll
   for (auto& column : state.values) {
 #pragma unroll
-    for (int key = 0; key < State::kOwnKeys; ++key) column[key] *= token.decay[State::key_channel(key)];
+    for (int key = 0; key < State::kOwnKeys; ++key)
+      column[key] *= token.decay[Config::kDecayByHead ? 0 : State::key_channel(key)];
   }
   // v_new = beta (v - k^T S);  S += k v_new^T
-  const StateProduct<Config> by_key(state, token.key);
+  const StateProduct<Config> by_key(state, token.key());
 #pragma unroll
   for (int column = 0; column < State::kOwnColumns; ++column) {
-    const float v_new = by_key.scale * beta * (token.value[State::column(column)] - by_key.sums[column]);
+    const float v_new = by_key.scale * beta * (token.value()[State::column(column)] - by_key.sums[column]);
 #pragma unroll
     for (int key = 0; key < State::kOwnKeys; ++key) {
-      state.values[column][key] = fmaf(token.key[State::key_channel(key)], v_new, state.values[column][key]);
+      state.values[column][key] = fmaf(token.key()[State::key_channel(key)], v_new, state.values[column][key]);
     }
   }
   // o = scale q^T S
-  const StateProduct<Config> by_query(state, token.query);
+  const StateProduct<Config> by_query(state, token.query());
   if (State::key_lane() != 0) return;
 #pragma unroll
   for (int column = 0; column < State::kOwnColumns; ++column) {
@@ -189,65 +257,56 @@ void delta_rule_step(DecodeState<Config>& state, TokenVectors<Config>& token, fl
 
 // The first warp writes a token's output. A slice is not a whole row, so it goes out without the norm.
 template <class Config>
-void write_token(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column, int token) {
-  constexpr int kVecs = DecodeState<Config>::kColumns / 8;
-  if (threadIdx.x >= kWarpSize) return;
-  float values[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values[i] = TokenVectors<Config>::of_block().output[threadIdx.x % kVecs * 8 + i];
-  if constexpr (kVecs == OutputVec<Config>::kPerRow) {
-    Sequence<Config> up_to_token = sequence;
-    up_to_token.length = token + 1;
-    OutputVec<Config>(params, up_to_token, value_head, token, threadIdx.x).write(params, value_head, values);
-  } else if (threadIdx.x < kVecs) {
-    store_global<Vec16>(params.out.at(sequence.first_token + token, value_head) + 2 * first_column, threadIdx.x,
-                        from_floats<typename Config::RawOutput>(values));
-  }
-}
+class TokenOutput {
+  static constexpr int kVecs = DecodeState<Config>::kColumns / 8;
+  static constexpr bool kIsWholeRow = kVecs == OutputVec<Config>::kPerRow;
 
-// The first token's inputs are read only after the state has arrived. By then they should be in L2.
-template <class Config>
-void prefetch_first_token(const Params& params, const Sequence<Config>& sequence, int value_head) {
-  const int byte = lane_index() % 8 * kCacheLineBytes;
-  const int earlier = lane_index() / 8;
-  const auto prefetch_window = [&](const Projection& projection, int channels) {
-    const RawRow row = raw_row(params, sequence, projection, -earlier);
-    if (row.exists && byte < 2 * channels && earlier < larger(Config::kConvWidth, 1))
-      prefetch_to_l2(row.address + byte);
-  };
-  const auto prefetch_row = [&](const HeadTensor& tensor, int bytes) {
-    if (earlier == 0 && byte < bytes) prefetch_to_l2(tensor.at(sequence.first_token, value_head) + byte);
-  };
-  const HeadProjections<Config> projections{params, value_head};
-  prefetch_window(projections.queries(), Config::kHeadDim);
-  prefetch_window(projections.keys(), Config::kHeadDim);
-  prefetch_window(projections.values(), Config::kValueDim);
-  prefetch_row(params.beta, 1);
-  prefetch_row(params.g, Config::kDecayByHead ? 1 : Config::kHeadDim * (Config::kGate == Gate::kGiven ? 4 : 2));
-  if (Config::kOutputNorm != OutputNorm::kNone) prefetch_row(params.z, 2 * Config::kValueDim);
-}
+ public:
+  // Starts to read the norm's gate.
+  TokenOutput(const Params& params, Sequence<Config> sequence, int value_head, int token)
+      : token_(sequence.first_token + token) {
+    sequence.length = token + 1;
+    if constexpr (kIsWholeRow) row_ = {params, sequence, value_head, token, static_cast<int>(thread_index())};
+  }
+
+  void write(const Params& params, int value_head, int first_column) const {
+    if (threadIdx.x >= kWarpSize) return;
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = TokenVectors<Config>::of_block().output[threadIdx.x % kVecs * 8 + i];
+    if constexpr (kIsWholeRow) {
+      row_.write(params, value_head, values);
+    } else if (threadIdx.x < kVecs) {
+      store_global<Vec16>(params.out.at(token_, value_head) + 2 * first_column, threadIdx.x,
+                          from_floats<typename Config::RawOutput>(values));
+    }
+  }
+
+ private:
+  int token_;
+  OutputVec<Config> row_;
+};
 
 template <class Config>
 void decode_slice(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
   auto& vectors = TokenVectors<Config>::of_block();
-  if (warp_index() == 0) prefetch_first_token(params, sequence, value_head);
   DecodeState<Config> state;
   state.load(params.state.at(sequence.start_slot, value_head), first_column, sequence.resumes);
-  if (first_column == 0)
-    HeadWeights<Config>::of_block().template load<DecodeState<Config>::kThreads>(params, value_head);
-  __syncthreads();
 #pragma unroll 1
   for (int token = 0; token < sequence.length; ++token) {
+    const TokenInputs<Config> inputs(params, sequence, unhoisted(value_head), first_column, token);
+    const TokenOutput<Config> output(params, sequence, value_head, token);
     const float beta = read_beta<Config>(params, sequence.first_token + token, value_head);
     const int slot = sequence.slot_after(params, token);
-    vectors.prepare(params, sequence, unhoisted(value_head), first_column, token);
+    if (token == 0 && first_column == 0)
+      HeadWeights<Config>::of_block().template load_norm_weight<DecodeState<Config>::kThreads>(params);
+    inputs.activate_into(vectors);
     __syncthreads();
     delta_rule_step(state, vectors, activated_beta<Config>(beta));
-    if (slot != kNoSlot) state.store(params.state.at(slot, value_head), first_column);
     __syncthreads();
-    write_token(params, sequence, value_head, first_column, token);
+    output.write(params, value_head, first_column);
+    if (slot != kNoSlot) state.store(params.state.at(slot, value_head), first_column);
   }
-  __syncthreads();
 }
 
 template <LayerConfig Config>
@@ -261,8 +320,10 @@ void decode(const Params& params) {
 #pragma unroll 1
   for (int column = 0; column < Config::kValueDim; column += kColumns)
     decode_slice(params, sequence, value_head, column);
-  if constexpr (kColumns < Config::kValueDim && Config::kOutputNorm != OutputNorm::kNone)
+  if constexpr (kColumns < Config::kValueDim && Config::kOutputNorm != OutputNorm::kNone) {
+    __syncthreads();
     normalise_in_place(params, sequence, value_head, {0, sequence.length});
+  }
   if (warp_index() == 1) update_conv_state<1>(params, sequence, value_head);
 }
 

@@ -113,7 +113,8 @@ TEST(KdaBatches, NegativeSlotsGiveZerosAndRowsBeforeTheFirstOffsetArePadding) {
 // Few parts have two segments each. With no decay and small betas, every part's tokens count in all later ones.
 TEST(KdaBatches, PartsAreJoinedOnAnyNumberOfSmsInSlicesOfAnyWidth) {
   for (const auto& [sm_count, warps] : {std::pair(5, "1"), std::pair(7, "8"), std::pair(11, "4")}) {
-    const Rig rig(kda_spec(kKimiLayer), {.sm_count = sm_count, .choices = {{"route", "spread"}, {"scan-warps", warps}}});
+    const Rig rig(kda_spec(kKimiLayer),
+                  {.sm_count = sm_count, .choices = {{"route", "spread"}, {"scan-warps", warps}}});
     TensorSet inputs = rig.random_inputs(sm_count == 11 ? "q=100+q=3+q=110" : "q=3+q=210");
     for (int token = 0; token < 213; ++token) {
       fill_row(inputs.at("g"), token, -30);
