@@ -73,10 +73,11 @@ GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
   const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot);
   KernelStub stub = config_of(kernels);
   for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
-    stub.constant("kg::kda::RingLayout", name,
-                  formatted("{{\n      .chunk = {{kHeadDim, {}, {}, kDecayByHead, {}, {}}}, .consumers = {}, .stages = {}}}",
-                            layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
-                            layout.consumers, layout.stages));
+    stub.constant(
+        "kg::kda::RingLayout", name,
+        formatted("{{\n      .chunk = {{kHeadDim, {}, {}, kDecayByHead, {}, {}}}, .consumers = {}, .stages = {}}}",
+                  layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
+                  layout.consumers, layout.stages));
   }
   stub.constant("kMayOvershoot", may_overshoot);
   stub.constant("kOutputs", kernel.outputs);

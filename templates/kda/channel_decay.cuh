@@ -1,8 +1,8 @@
 // Q, K, K_end, A_kk and A_qk with a decay for each channel. chunk.cuh has the maths.
 //
 // A pair of tokens s < t needs d(s, t] for each channel, and only a factored form can go through the tensor cores. The
-// quick one is d(start, t] / d(start, s], as in FlashKDA. It would overflow where the decay is fast, so each 16 channels
-// of each chunk choose between it and a slower one that holds for any decay.
+// quick one is d(start, t] / d(start, s], as in FlashKDA. It would overflow where the decay is fast, so each 16
+// channels of each chunk choose between it and a slower one that holds for any decay.
 #pragma once
 
 #include "kda/intra_chunk.cuh"
@@ -107,7 +107,8 @@ struct ChannelTile {
   // Attention (Yang et al., 2023), repeated down to single tokens.
   void add_safely(IntraChunk& chunk) {
     const u32 lane = lane_index();
-    add_level(chunk, Operands::of(keys), Operands::of(queries), lane, [](u32 later, u32 earlier) { return later == earlier; });
+    add_level(chunk, Operands::of(keys), Operands::of(queries), lane,
+              [](u32 later, u32 earlier) { return later == earlier; });
 #pragma unroll
     for (u32 half_run = 1; half_run < kChunkTokens; half_run *= 2) {
       // A token is in its run's later half or its earlier one, so it needs just one factor.
@@ -133,7 +134,8 @@ struct ChannelTile {
 
   // A level's products are right only for its own pairs.
   template <class Owns>
-  static void add_level(IntraChunk& chunk, const Operands& level_keys, const Operands& level_queries, u32 lane, Owns owns) {
+  static void add_level(IntraChunk& chunk, const Operands& level_keys, const Operands& level_queries, u32 lane,
+                        Owns owns) {
     const auto add = [&](Square& pairs, const Operands& later) {
       Square level{};
       add_pairs(level, later, level_keys);
@@ -164,7 +166,9 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
                                     activated<Config, Tiles::kTerms>(tiles.raw_keys(), column, Config::kHeadDim)};
     if constexpr (Config::kOutputs) {
       tile.queries = activated<Config, Tiles::kTerms>(tiles.raw_queries(), column, 0);
-      tile.queries.for_each([&](float query, int half, int) { chunk.query_squares[half] = fmaf(query, query, chunk.query_squares[half]); });
+      tile.queries.for_each([&](float query, int half, int) {
+        chunk.query_squares[half] = fmaf(query, query, chunk.query_squares[half]);
+      });
     }
     Square totals = tile.logs.sums(lane, [](u32, u32) { return true; });
     const Square shifted = tile.logs.sums(lane, [](u32 token, u32 other) { return other <= token; }, kFactorShift);
@@ -175,7 +179,8 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
       whole[own] = fast_exp2(totals.at(0, own));
       least = fminf(least, totals.at(0, own));
     }
-    if (lane < kQuadSize) store_shared(tiles.chunk_decays().own_four(column), Float4{whole[0], whole[1], whole[2], whole[3]});
+    if (lane < kQuadSize)
+      store_shared(tiles.chunk_decays().own_four(column), Float4{whole[0], whole[1], whole[2], whole[3]});
     __syncwarp();
     if (__builtin_expect(any_lane(least < -2 * kFactorShift), false)) {
       tile.add_safely(chunk);
@@ -184,7 +189,8 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
     }
   }
 #pragma unroll
-  for (int half = 0; Config::kOutputs && half < 2; ++half) chunk.query_squares[half] = sum_across<kQuadSize>(chunk.query_squares[half]);
+  for (int half = 0; Config::kOutputs && half < 2; ++half)
+    chunk.query_squares[half] = sum_across<kQuadSize>(chunk.query_squares[half]);
   return chunk;
 }
 

@@ -104,7 +104,9 @@ inline bool overshoots(float beta, float key_square) { return beta * key_square 
 struct ColumnScales {
   u32 address;
 
-  u32 at(int column) const { return address + 4 * (column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2); }
+  u32 at(int column) const {
+    return address + 4 * (column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2);
+  }
   // `column` is a multiple of 16.
   u32 own_four(int column) const { return address + 4 * column + threadIdx.x % kQuadSize * kVecBytes; }
 };
@@ -155,7 +157,9 @@ struct ChunkTiles {
   }
   ValueTile values(int term = 0) const { return {{address + kLayout.values()}, term * kChunkTokens}; }
   SquareTile wy_t(int term) const { return {{address + kLayout.squares()}, 0, term * kChunkTokens}; }
-  SquareTile scores(int term = 0) const { return {{address + kLayout.squares()}, term * kChunkTokens, 3 * kChunkTokens}; }
+  SquareTile scores(int term = 0) const {
+    return {{address + kLayout.squares()}, term * kChunkTokens, 3 * kChunkTokens};
+  }
 
   ColumnScales chunk_decays() const { return {address + kLayout.chunk_decays()}; }  // one float, with one decay a head
   ColumnScales key_scales() const { return token_scales(0); }

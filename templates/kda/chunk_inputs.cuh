@@ -42,7 +42,8 @@ class ChunkLoader {
   template <class Tiles>
   void load_keys_async(Tiles tiles) const {
     load_projection<Config::kHeadDim>(tiles.raw_keys(), run_.projections().keys(), 0);
-    if constexpr (Config::kOutputs) load_projection<Config::kHeadDim>(tiles.raw_queries(), run_.projections().queries(), 0);
+    if constexpr (Config::kOutputs)
+      load_projection<Config::kHeadDim>(tiles.raw_queries(), run_.projections().queries(), 0);
     if constexpr (!Config::kDecayByHead) load_gates(tiles);
     cp_async_commit();
   }
@@ -127,9 +128,10 @@ class ChunkLoader {
       return place(tiles.raw_gates(), row, half, panel);
     };
     if (run_.params.g.is_aligned_to(kVecBytes)) {
-      for_each_vec<kGateRowBytes>(run_.params.g, run_.value_head, 0, [&](int row, int half, int panel, u64 source, bool exists) {
-        cp_async_vec(to(row, half, panel), source, exists);
-      });
+      for_each_vec<kGateRowBytes>(run_.params.g, run_.value_head, 0,
+                                  [&](int row, int half, int panel, u64 source, bool exists) {
+                                    cp_async_vec(to(row, half, panel), source, exists);
+                                  });
       return;
     }
     constexpr int kPanels = ceil_div(kGateRowBytes, kPanelBytes);
@@ -139,7 +141,8 @@ class ChunkLoader {
       const int byte = index % kPanels * kPanelBytes + own_vec() * kVecBytes;
       if (byte >= kGateRowBytes) continue;
       const bool exists = first_ + row < run_.sequence.length;
-      store_shared(to(row, 0, index % kPanels), exists ? load_vec(run_.row(run_.params.g, first_ + row) + byte, false) : Vec16{});
+      store_shared(to(row, 0, index % kPanels),
+                   exists ? load_vec(run_.row(run_.params.g, first_ + row) + byte, false) : Vec16{});
     }
   }
 
@@ -207,12 +210,14 @@ void prepare_values(Tiles tiles, int first_column) {
       Square values[kTogether];
 #pragma unroll
       for (int index = 0; index < kTogether; ++index) {
-        values[index] = activated<Config, Tiles::kTerms>(tiles.raw_values(), column + 16 * index, 2 * Config::kHeadDim + first_column);
+        values[index] = activated<Config, Tiles::kTerms>(tiles.raw_values(), column + 16 * index,
+                                                         2 * Config::kHeadDim + first_column);
       }
       __syncwarp();
 #pragma unroll
       for (int index = 0; index < kTogether; ++index) {
-        store_terms(Terms<Tiles::kTerms>::of(values[index]), [&](int term) { return tiles.values(term); }, column + 16 * index);
+        store_terms(
+            Terms<Tiles::kTerms>::of(values[index]), [&](int term) { return tiles.values(term); }, column + 16 * index);
       }
     }
   }

@@ -27,7 +27,8 @@ struct WarpProducts {
     for (int depth = 0; depth < State::kColumns / 16; ++depth) {
       const auto left = Terms<Tiles::kTerms>::of(state, depth);
       add_transposed<Tiles::kTerms>(readout.by_keys, left, [&](int term) { return chunk.keys(term); }, 16 * depth);
-      add_transposed<Tiles::kTerms>(readout.by_queries, left, [&](int term) { return chunk.queries(term); }, 16 * depth);
+      add_transposed<Tiles::kTerms>(
+          readout.by_queries, left, [&](int term) { return chunk.queries(term); }, 16 * depth);
     }
   }
 
@@ -80,13 +81,16 @@ struct WarpgroupProducts {
 
   template <bool kAdd, int kRightTerms, class RightTile>
   static void start_square(Square& sum, Terms<1> left, RightTile right_tile) {
-    const auto right = [&](int term) { return Descriptor(right_tile(term).tile).along_rows(right_tile(term).first_column / 16); };
+    const auto right = [&](int term) {
+      return Descriptor(right_tile(term).tile).along_rows(right_tile(term).first_column / 16);
+    };
     if constexpr (kAdd) pin(sum);
     pin_operand(left.fragments);
     wgmma_fence();
     wgmma<Operand, kAdd, false>(sum.fragments[0], left.fragments[0], right(kRightTerms - 1));
 #pragma unroll
-    for (int term = kRightTerms - 2; term >= 0; --term) wgmma<Operand, true, false>(sum.fragments[0], left.fragments[0], right(term));
+    for (int term = kRightTerms - 2; term >= 0; --term)
+      wgmma<Operand, true, false>(sum.fragments[0], left.fragments[0], right(term));
     wgmma_commit();
   }
 
@@ -95,7 +99,8 @@ struct WarpgroupProducts {
     pin(state);
     pin_operand(left.fragments);
     wgmma_fence();
-    add_columns<0, Operand>(state, left.fragments[0], Descriptor(chunk.keys_to_end().tile, chunk.keys_to_end().first_row), 0);
+    add_columns<0, Operand>(state, left.fragments[0],
+                            Descriptor(chunk.keys_to_end().tile, chunk.keys_to_end().first_row), 0);
     wgmma_commit();
   }
 

@@ -76,7 +76,8 @@ IntraChunk undecayed_pairs(Tiles tiles) {
     add_pairs(chunk.key_pairs, keys, keys);
   }
 #pragma unroll
-  for (int half = 0; Config::kOutputs && half < 2; ++half) chunk.query_squares[half] = diagonal_of(query_products, half);
+  for (int half = 0; Config::kOutputs && half < 2; ++half)
+    chunk.query_squares[half] = diagonal_of(query_products, half);
   return chunk;
 }
 

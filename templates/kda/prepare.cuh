@@ -48,7 +48,8 @@ void store_wy_t(Tiles tiles, float (&row)[kChunkTokens]) {
     for (int half = 0; half < 2; ++half) {
       Vec16 vec;
 #pragma unroll
-      for (int word = 0; word < 4; ++word) vec.words[word] = take_term(row[8 * half + 2 * word], row[8 * half + 2 * word + 1]);
+      for (int word = 0; word < 4; ++word)
+        vec.words[word] = take_term(row[8 * half + 2 * word], row[8 * half + 2 * word + 1]);
       if (lane < kChunkTokens) store_shared(tiles.wy_t(term).at(lane, 0, 8 * half), vec);
     }
   }
@@ -73,7 +74,8 @@ bool solve_chunk(Tiles tiles, IntraChunk chunk, const TokenScalars& token) {
     overshot |= Config::kL2Norm ? overshoots(beta) : overshoots(beta, key_square);
     if (column == 0) {
       store_shared(tiles.key_scales().at(row), __float_as_uint(key_scale * chunk.from_start[half]));
-      if (Config::kOutputs) store_shared(tiles.query_scales().at(row), __float_as_uint(query_scale * chunk.from_start[half]));
+      if (Config::kOutputs)
+        store_shared(tiles.query_scales().at(row), __float_as_uint(query_scale * chunk.from_start[half]));
     }
 #pragma unroll
     for (int own = 0; own < 2 + 2 * half; own += 2) {
@@ -83,7 +85,8 @@ bool solve_chunk(Tiles tiles, IntraChunk chunk, const TokenScalars& token) {
       };
       store_shared(system.at(row, first), Float2{weight(0), weight(1)});
 #pragma unroll
-      for (int i = 0; i < 2; ++i) scores.at(half, own + i) = first + i <= row ? query_scale * chunk.query_pairs.at(half, own + i) : 0;
+      for (int i = 0; i < 2; ++i)
+        scores.at(half, own + i) = first + i <= row ? query_scale * chunk.query_pairs.at(half, own + i) : 0;
     }
   }
   __syncwarp();
@@ -91,7 +94,8 @@ bool solve_chunk(Tiles tiles, IntraChunk chunk, const TokenScalars& token) {
   system.solve(row_of_t);
   __syncwarp();
   store_wy_t(tiles, row_of_t);
-  if constexpr (Config::kOutputs) store_terms(Terms<Tiles::kTerms>::of(scores), [&](int term) { return tiles.scores(term); }, 0);
+  if constexpr (Config::kOutputs)
+    store_terms(Terms<Tiles::kTerms>::of(scores), [&](int term) { return tiles.scores(term); }, 0);
   return overshot;
 }
 

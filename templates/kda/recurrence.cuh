@@ -55,9 +55,11 @@ class StateTile {
     // v_new = T (V - diag(key_scales) K S)
     const float scales[4] = {key_scales.x, key_scales.y, key_scales.z, key_scales.w};
     Square residual = values.sum();
-    residual.for_each([&](float& value, int half, int own) { value = fmaf(-scales[own], readout.by_keys.at(half, own), value); });
+    residual.for_each(
+        [&](float& value, int half, int own) { value = fmaf(-scales[own], readout.by_keys.at(half, own), value); });
     Square v_new;
-    Products::template start_square<false, Tiles::kWyTerms>(v_new, Operands::of(residual), [&](int term) { return chunk.wy_t(term); });
+    Products::template start_square<false, Tiles::kWyTerms>(v_new, Operands::of(residual),
+                                                            [&](int term) { return chunk.wy_t(term); });
     Square outputs = readout.by_queries;
     scale_columns(outputs, chunk.query_scales());
     Square end_scales;
@@ -69,9 +71,11 @@ class StateTile {
 
     // O = diag(query_scales) O + A v_new;  S += K_end^T v_new
     const Operands for_outputs = Operands::of(v_new);
-    if constexpr (Config::kDecayByHead) v_new.for_each([&](float& value, int half, int own) { value *= end_scales.at(half, own); });
+    if constexpr (Config::kDecayByHead)
+      v_new.for_each([&](float& value, int half, int own) { value *= end_scales.at(half, own); });
     const Operands for_state = Operands::of(v_new);
-    Products::template start_square<true, Tiles::kTerms>(outputs, for_outputs, [&](int term) { return chunk.scores(term); });
+    Products::template start_square<true, Tiles::kTerms>(outputs, for_outputs,
+                                                         [&](int term) { return chunk.scores(term); });
     Products::start_update(state_, for_state, chunk);
     Products::template wait<1>(outputs);
     __syncwarp();

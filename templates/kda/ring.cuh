@@ -46,7 +46,8 @@ class ChunkRing {
 
 // Prepares a chunk whose copies have been started, and returns whether one of this lane's tokens overshoots.
 template <class Config, class Tiles, class Prefetch>
-bool prepare_chunk(const HeadRun<Config>& run, Tiles tiles, int first, const TokenScalars& token, float rate, Prefetch prefetch) {
+bool prepare_chunk(const HeadRun<Config>& run, Tiles tiles, int first, const TokenScalars& token, float rate,
+                   Prefetch prefetch) {
   cp_async_wait<1>();
   __syncwarp();
   IntraChunk chunk;  // Q, K, K_end, A_kk and A_qk
@@ -88,7 +89,8 @@ bool produce(const HeadRun<Config>& run, int stage) {
     __syncwarp();
     loader.load_values_async(tiles);
     const bool overshoots_here = prepare_chunk(run, tiles, first, token, rate, [&] {
-      if constexpr (ChunkWriter<Config>::kNormalises) loader.template prefetch_rows<2 * Config::kValueDim>(run.params.z, run.value_head);
+      if constexpr (ChunkWriter<Config>::kNormalises)
+        loader.template prefetch_rows<2 * Config::kValueDim>(run.params.z, run.value_head);
       if (turn + kRing.stages < run.chunks()) ChunkLoader<Config>(run, run.first_of(turn + kRing.stages)).prefetch();
     });
     if (ChunkRing<Config, kRing>::kWatchesForOvershoot && overshoots_here) {
@@ -133,7 +135,8 @@ template <class Config>
 bool overshoots_early(const HeadRun<Config>& run) {
   if constexpr (!Config::kL2Norm) return false;
   const int token = run.sequence.first_token + smaller<int>(thread_index(), run.sequence.length - 1);
-  return __syncthreads_or(overshoots(activated_beta<Config>(read_beta<Config>(run.params, token, run.value_head)))) != 0;
+  return __syncthreads_or(overshoots(activated_beta<Config>(read_beta<Config>(run.params, token, run.value_head)))) !=
+         0;
 }
 
 // The whole block calls this, for a run that is not empty. Each consumer warp runs consume(ring), which must wait for

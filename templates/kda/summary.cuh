@@ -9,8 +9,7 @@
 #pragma once
 
 #include "kda/join.cuh"
-#include "kda/prepare.cuh"
-#include "kda/scan.cuh"
+#include "kda/ring.cuh"
 
 namespace kg::kda {
 
@@ -43,6 +42,7 @@ class SummaryTile {
       keys.for_each([&](Fragment& part, int term) { chunk.keys_to_end(term).load_right_transposed(part, 16 * depth); });
       multiply_terms(by_keys, 0, Operands::of(transition_, depth), keys);
     }
+    if constexpr (Config::kDecayByHead) scale_columns(by_keys, chunk.end_scales());
     Square weights{};
     add_product<Tiles::kWyTerms, 1>(weights, Operands::of(by_keys), [&](int term) { return chunk.wy_t(term); }, 0);
 
@@ -51,9 +51,9 @@ class SummaryTile {
         from_zeros_, Operands::of(weights), [&](int term) { return chunk.values(term); }, 16 * first_value_tile());
 
     // M = M diag(chunk_decays) - X diag(key_scales) K
-    StateTile<Config>::scale_columns(weights, chunk.key_scale(0));
+    scale_columns(weights, chunk.key_scales());
     weights.for_each([](float& value, int, int) { value = -value; });
-    StateTile<Config>::scale_columns(transition_, chunk.chunk_decay(0));
+    chunk.decay(transition_);
     add_product<Tiles::kTerms, kKeyTiles>(
         transition_, Operands::of(weights), [&](int term) { return chunk.keys(term); }, 0);
   }
@@ -91,25 +91,6 @@ class SummaryTile {
   Accumulator<16, 16 * kValueTiles> from_zeros_{};
 };
 
-template <class Config, class Group>
-bool summarise_rounds(const Params& params, const Sequence<Config>& run, int value_head, SummaryTile<Config>& tile) {
-  constexpr int kRoundTokens = Group::kRound.tokens();
-  int first = (run.length - 1) / kRoundTokens * kRoundTokens;
-#pragma unroll 1
-  for (; first >= 0; first -= kRoundTokens) {
-    const ChunkLoader<Config, Group> loader(params, run, value_head);
-    loader.load_keys_async(Group::first_token(first));
-    if (!prepare_round<Config, Group>(params, run, value_head, Group::first_token(first))) return false;
-    if (first != 0) loader.prefetch(Group::first_token(first - kRoundTokens));
-#pragma unroll 1
-    for (int chunk = smaller(run.length - first, kRoundTokens) / kChunkTokens - 1; chunk >= 0; --chunk) {
-      if (tile.has_this_warp()) tile.prepend(Group::Tiles::in_buffer(chunk));
-    }
-    __syncthreads();
-  }
-  return true;
-}
-
 // A block has the slot of a part. It summarises what the part before has handed on, and then the rest of its own.
 template <ChunkedConfig Config>
 void summarise(const Params& params) {
@@ -121,14 +102,18 @@ void summarise(const Params& params) {
     if (part < 0 || part >= placement.parts.count - 1) continue;
     const auto run = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
     if (run.length == 0) continue;
-    HeadWeights<Config>::of_block().template load<kChunkThreads>(params, place.value_head);
-    SummaryTile<Config> tile;
-    if (!summarise_rounds<Config, WarpGroup<Config::kRound>>(params, run, place.value_head, tile)) {
-      tile = {};
-      if constexpr (Config::kMayOvershoot)
-        summarise_rounds<Config, WarpGroup<Config::kPreciseRound>>(params, run, place.value_head, tile);
-    }
-    if (tile.has_this_warp()) tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
+    const HeadRun<Config> head{params, run, place.value_head, place.slice * Config::kRing.chunk.columns};
+    run_chunks(head, [&](auto ring) {
+      SummaryTile<Config> tile;
+#pragma unroll 1
+      for (int left = head.chunks(); left > 0; --left) {
+        const auto chunk = ring.wait();
+        if (tile.has_this_warp()) tile.prepend(chunk);
+        ring.release();
+      }
+      if (ring.was_precise_enough() && tile.has_this_warp())
+        tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
+    });
   }
 }
 

@@ -25,9 +25,9 @@ struct TileWindow {
   void load_right_transposed(Fragment& fragment, int column) const { ldmatrix(fragment, columns_first(column)); }
 
 #if __CUDA_ARCH__ >= 900
-#define KG_STMATRIX(qualifiers, row)                                                                   \
+#define KG_STMATRIX(qualifiers, row)                                                                  \
   asm volatile("stmatrix.sync.aligned.m8n8.x4." qualifiers ".b16 [%0], {%1, %2, %3, %4};" ::"r"(row), \
-               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])                  \
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])                 \
                : "memory")
 
   void store_left(const Fragment& fragment, int column) const { KG_STMATRIX("shared", rows_first(column)); }
