@@ -49,7 +49,8 @@ struct ChunkedKernel {
   KernelStub::Entry entry;  // but for its threads and shared memory
   int consumers;
   int most_stages;
-  bool outputs;  // or else it takes the chunks backwards, and without their queries
+  int lent_registers;  // that plain chunks need, if the block has sixteen warps
+  bool outputs;        // or else it takes the chunks backwards, and without their queries
 };
 
 RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, bool precise) {
@@ -60,9 +61,11 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
                                    .decay_by_head = spec.decay_by_head,
                                    .fp32_gates = spec.gate == KdaSpec::Gate::kGiven && !spec.decay_by_head,
                                    .precise = precise};
-  const int weight_bytes = kg::round_up(kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
-  return {chunk, kernel.consumers,
-          std::min(kernel.most_stages, (kernels.target.max_shared_bytes - weight_bytes) / chunk.bytes())};
+  const int static_bytes = kg::round_up(
+      kg::kda::kSequenceBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
+  const int stages = std::min(kernel.most_stages, (kernels.target.max_shared_bytes - static_bytes) / chunk.bytes());
+  const bool lends = kernels.target.has_wgmma() && !precise && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
+  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers : 0};
 }
 
 // Writes a kg::kda::ChunkedConfig.
@@ -73,11 +76,11 @@ GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
   const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot);
   KernelStub stub = config_of(kernels);
   for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
-    stub.constant(
-        "kg::kda::RingLayout", name,
-        formatted("{{\n      .chunk = {{kHeadDim, {}, {}, kDecayByHead, {}, {}}}, .consumers = {}, .stages = {}}}",
-                  layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
-                  layout.consumers, layout.stages));
+    stub.constant("kg::kda::RingLayout", name,
+                  formatted("{{\n      .chunk = {{kHeadDim, {}, {}, kDecayByHead, {}, {}}}, .consumers = {}, .stages = "
+                            "{}, .lent_registers = {}}}",
+                            layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
+                            layout.consumers, layout.stages, layout.lent_registers));
   }
   stub.constant("kMayOvershoot", may_overshoot);
   stub.constant("kOutputs", kernel.outputs);
@@ -107,6 +110,7 @@ GeneratedKernel KdaKernels::fused() const {
   return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
                           .consumers = std::min(columns / kStateTileColumns, kChunkWarps),
                           .most_stages = spec.head_dim == 256 ? 4 : 8,
+                          .lent_registers = spec.head_dim == 128 ? 16 : 0,
                           .outputs = true});
 }
 
@@ -115,6 +119,7 @@ GeneratedKernel KdaKernels::summarise() const {
   return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
                           .consumers = kChunkWarps,
                           .most_stages = 4,
+                          .lent_registers = 0,
                           .outputs = false});
 }
 

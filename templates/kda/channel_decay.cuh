@@ -13,6 +13,17 @@ namespace kg::kda {
 // lie within 2^-60 and 2^60, so that any q and k whose squares fit fp32 survive them.
 inline constexpr int kFactorShift = 60;
 
+// A lane's part of an 8 x 8 quadrant of ones and zeros in fp16. A fragment has the upper left one, the lower left, the
+// upper right and the lower right.
+inline constexpr u32 kAllOnes = 0x3C003C00;
+
+template <class IsOne>
+u32 quadrant_where(u32 lane, IsOne is_one) {
+  const u32 row = lane / kQuadSize;
+  const u32 column = lane % kQuadSize * 2;
+  return kAllOnes & ((is_one(row, column) ? 0xFFFFU : 0) | (is_one(row, column + 1) ? 0xFFFF0000U : 0));
+}
+
 // The logarithms of the decay factors of 16 tokens and 16 channels. The tensor cores sum them over runs of tokens, as a
 // product with a matrix of ones and zeros. They are rounded to fp16 once, so all sums belong to the same decays, and
 // none of those is further than 2e-4 from the true one.
@@ -40,17 +51,8 @@ class LogDecays {
     return logs;
   }
 
-  // For each token, `start` plus the sum over the others for which counts(token, other).
-  template <class Counts>
-  Square sums(u32 lane, Counts counts, float start = 0) const {
-    constexpr u32 kOne = 0x3C00;
-    Fragment chosen;
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const u32 token = index % 2 * 8 | lane / kQuadSize;
-      const u32 other = index / 2 * 8 | lane % kQuadSize * 2;
-      chosen[index] = (counts(token, other) ? kOne : 0) | (counts(token, other | 1) ? kOne << 16 : 0);
-    }
+  // For each token, `start` plus the sum over the tokens that its row of `chosen` names.
+  Square sums(const Fragment& chosen, float start = 0) const {
     Square sums;
     sums.for_each([&](float& value, int, int) { value = start; });
     mma_16x16<Fp16>(sums, 0, 0, chosen, logs_);
@@ -105,24 +107,27 @@ struct ChannelTile {
   // Factors each pair about a point between its tokens, so that every factor lies between 0 and 1: the middle of the
   // smallest aligned run of 2, 4, 8 or 16 tokens that holds both. This is the secondary chunking of Gated Linear
   // Attention (Yang et al., 2023), repeated down to single tokens.
-  void add_safely(IntraChunk& chunk) {
+  void add_safely(IntraChunk& chunk, u32 up_to_own) {
+    const u32 after_own = up_to_own ^ kAllOnes;
     const u32 lane = lane_index();
-    add_level(chunk, Operands::of(keys), Operands::of(queries), lane,
-              [](u32 later, u32 earlier) { return later == earlier; });
-#pragma unroll
-    for (u32 half_run = 1; half_run < kChunkTokens; half_run *= 2) {
-      // A token is in its run's later half or its earlier one, so it needs just one factor.
-      const Square factors = powers_of_two(logs.sums(lane, [&](u32 token, u32 other) {
-        return (token ^ other) < half_run && ((token & half_run) != 0) == (other <= token);
-      }));
-      add_level(chunk, decayed(keys, factors), decayed(queries, factors), lane,
-                [&](u32 later, u32 earlier) { return (later ^ earlier) / half_run == 1; });
+    // A token is in its run's later half or its earlier one, so it needs just one factor. A half of 0 tokens stands for
+    // the pairs of a token with itself.
+#pragma unroll 1
+    for (u32 half_run = 0; half_run < 8; half_run = larger(2 * half_run, 1U)) {
+      const u32 same_half = quadrant_where(lane, [&](u32 token, u32 other) { return (token ^ other) < half_run; });
+      const u32 to_middle = same_half & ((lane / kQuadSize & half_run) != 0 ? up_to_own : after_own);
+      add_level(chunk, {to_middle, 0, 0, to_middle}, [&](int half, int own) {
+        const u32 apart = lane / kQuadSize ^ (lane % kQuadSize * 2 + own % 2);
+        return own / 2 == half && apart >= half_run && apart < larger(2 * half_run, 1U);
+      });
     }
-    const Square from_start = powers_of_two(logs.sums(lane, [](u32 token, u32 other) { return other <= token; }));
-    const Square to_end = powers_of_two(logs.sums(lane, [](u32 token, u32 other) { return other > token; }));
+    add_level(chunk, {after_own, 0, 0, up_to_own}, [](int half, int own) { return own / 2 < half; });
+
+    const Square from_start = powers_of_two(logs.sums({up_to_own, kAllOnes, 0, up_to_own}));
     store_terms(decayed(keys, from_start), [&](int term) { return tiles.keys(term); }, column);
     if constexpr (Config::kOutputs)
       store_terms(decayed(queries, from_start), [&](int term) { return tiles.queries(term); }, column);
+    const Square to_end = powers_of_two(logs.sums({after_own, 0, kAllOnes, after_own}));
     store_terms(decayed(keys, to_end), [&](int term) { return tiles.keys_to_end(term); }, column);
   }
 
@@ -132,20 +137,20 @@ struct ChannelTile {
     return Operands::of(product);
   }
 
-  // A level's products are right only for its own pairs.
+  // The runs of one size are a level, whose products are right only for its own pairs.
   template <class Owns>
-  static void add_level(IntraChunk& chunk, const Operands& level_keys, const Operands& level_queries, u32 lane,
-                        Owns owns) {
+  void add_level(IntraChunk& chunk, const Fragment& to_middle, Owns owns) {
+    const Square factors = powers_of_two(logs.sums(to_middle));
+    const Operands level_keys = decayed(keys, factors);
     const auto add = [&](Square& pairs, const Operands& later) {
       Square level{};
       add_pairs(level, later, level_keys);
       pairs.for_each([&](float& value, int half, int own) {
-        const u32 earlier = Square::column_step(own) | lane % kQuadSize * 2;
-        if (own / 2 <= half && owns(8 * half | lane / kQuadSize, earlier)) value += level.at(half, own);
+        if (owns(half, own)) value += level.at(half, own);
       });
     };
     add(chunk.key_pairs, level_keys);
-    if constexpr (Config::kOutputs) add(chunk.query_pairs, level_queries);
+    if constexpr (Config::kOutputs) add(chunk.query_pairs, decayed(queries, factors));
   }
 };
 
@@ -159,6 +164,7 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
     const int later_tokens = tokens - Square::column_of(2 * half);
     existing[half] = unhoisted(later_tokens > 1 ? -1 : later_tokens == 1 ? 0xFFFF : 0);
   }
+  const u32 up_to_own = quadrant_where(lane_index(), [](u32 token, u32 other) { return other <= token; });
   IntraChunk chunk;
 #pragma unroll 1
   for (int column = 0; column < Config::kHeadDim; column += 16) {
@@ -170,8 +176,8 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
         chunk.query_squares[half] = fmaf(query, query, chunk.query_squares[half]);
       });
     }
-    Square totals = tile.logs.sums(lane, [](u32, u32) { return true; });
-    const Square shifted = tile.logs.sums(lane, [](u32 token, u32 other) { return other <= token; }, kFactorShift);
+    Square totals = tile.logs.sums({kAllOnes, kAllOnes, kAllOnes, kAllOnes});
+    const Square shifted = tile.logs.sums({up_to_own, kAllOnes, 0, up_to_own}, kFactorShift);
     float whole[4];
     float least = 0;
 #pragma unroll
@@ -183,7 +189,7 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
       store_shared(tiles.chunk_decays().own_four(column), Float4{whole[0], whole[1], whole[2], whole[3]});
     __syncwarp();
     if (__builtin_expect(any_lane(least < -2 * kFactorShift), false)) {
-      tile.add_safely(chunk);
+      tile.add_safely(chunk, up_to_own);
     } else {
       tile.add_quickly(chunk, shifted, whole);
     }

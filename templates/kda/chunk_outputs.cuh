@@ -38,8 +38,8 @@ class ChunkWriter {
   }
 
  private:
-  static int own_row() { return threadIdx.x % kWarpSize / kRowLanes; }
-  static int own_vec() { return threadIdx.x % kRowLanes; }
+  static int own_row() { return lane_index() / kRowLanes; }
+  static int own_vec() { return lane_index() % kRowLanes; }
 
   void load_gates(int step) {
     if constexpr (kNormalises) {

@@ -34,6 +34,17 @@ void run_recurrence(const HeadRun<Config>& run, Ring ring) {
     state[tile].store(run.params, run.sequence, run.value_head, run.first_column + tile * kTileStride + own);
 }
 
+// Neither role has registers to spare for what it reads once a chunk or less. The whole block calls this, once.
+template <class Config>
+const Sequence<Config>& in_shared_memory(const Sequence<Config>& sequence) {
+  __shared__ Vec16 storage[kSequenceBytes / kVecBytes];
+  static_assert(sizeof(sequence) <= kSequenceBytes);
+  auto& copy = reinterpret_cast<Sequence<Config>&>(storage);
+  if (thread_index() == 0) copy = sequence;
+  __syncthreads();
+  return copy;
+}
+
 template <ChunkedConfig Config>
 void fused(const Params& params) {
   if (audit_in_last_blocks<Config>(params)) return;
@@ -43,9 +54,13 @@ void fused(const Params& params) {
     if (slice == 0) write_zeros(params, sequence, value_head, 1);
     return;
   }
-  const HeadRun<Config> run{params, sequence, value_head, slice * Config::kRing.chunk.columns};
-  run_chunks(run, [&](auto ring) { run_recurrence(run, ring); });
-  if (warp_index() == 0) update_conv_state<kSlices<Config>>(params, sequence, value_head, slice);
+  const HeadRun<Config> run{params, in_shared_memory(sequence), value_head, slice * Config::kRing.chunk.columns};
+  run_chunks(
+      run, [&](auto ring) { run_recurrence(run, ring); },
+      [&] {
+        update_conv_state<kSlices<Config>>(params, run.sequence, run.value_head,
+                                           run.first_column / Config::kRing.chunk.columns);
+      });
 }
 
 }  // namespace kg::kda

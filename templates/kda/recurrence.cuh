@@ -42,10 +42,9 @@ class StateTile {
   void advance(Tiles chunk, int first_column) {
     using Operands = Terms<Tiles::kTerms>;
     using Products = decltype(products_for<Config, Tiles>());
-    // K S, and O = Q S;  S = diag(chunk_decays) S
-    StateReadout readout;
+    // K S, and O = Q S
+    StateReadout readout{};
     Products::start_readout(readout, state_, chunk);
-    chunk.decay(state_);
     Terms<kPreparesValues<Config> ? Tiles::kTerms : 1> values;
     values.for_each(
         [&](Fragment& fragment, int term) { chunk.values(term).load_left_transposed(fragment, first_column); });
@@ -57,11 +56,12 @@ class StateTile {
     Square residual = values.sum();
     residual.for_each(
         [&](float& value, int half, int own) { value = fmaf(-scales[own], readout.by_keys.at(half, own), value); });
-    Square v_new;
+    Square v_new{};
     Products::template start_square<false, Tiles::kWyTerms>(v_new, Operands::of(residual),
                                                             [&](int term) { return chunk.wy_t(term); });
     Square outputs = readout.by_queries;
     scale_columns(outputs, chunk.query_scales());
+    chunk.decay(state_);  // any earlier, and ptxas would wait for the readout first
     Square end_scales;
     if constexpr (Config::kDecayByHead) {
       end_scales.for_each([](float& value, int, int) { value = 1; });

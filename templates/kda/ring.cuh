@@ -31,7 +31,7 @@ class ChunkRing {
   }
 
   // After the last chunk, tells whether the results stand. If not, all chunks will come again, as precise ones.
-  bool was_precise_enough() const {
+  static bool was_precise_enough() {
     if constexpr (!kWatchesForOvershoot) return true;
     const u32 mark = Tiles::in_stage(lane_index() % kRing.stages).overshoot_mark();
     return !any_lane(__float_as_uint(load_shared_float(mark)) != 0);
@@ -66,13 +66,12 @@ bool prepare_chunk(const HeadRun<Config>& run, Tiles tiles, int first, const Tok
 
 // A producer warp's whole work. The next chunk's keys arrive while it writes the last one's outputs.
 template <class Config, RingLayout kRing>
-bool produce(const HeadRun<Config>& run, int stage) {
+void produce(const HeadRun<Config>& run, int stage) {
   const float rate = decay_rate<Config>(run.params, run.value_head);
-  bool overshot = false;
   u32 phase = 0;
 #pragma unroll 1
   for (int turn = stage;; turn += kRing.stages) {
-    const auto tiles = ChunkTiles<kRing.chunk>::in_stage(stage);
+    const auto tiles = ChunkTiles<kRing.chunk>::in_stage(unhoisted(stage));
     const bool has_chunk = turn < run.chunks();
     const int first = run.first_of(turn);
     const ChunkLoader<Config> loader(run, first);
@@ -88,24 +87,30 @@ bool produce(const HeadRun<Config>& run, int stage) {
     if (!has_chunk) break;
     __syncwarp();
     loader.load_values_async(tiles);
-    const bool overshoots_here = prepare_chunk(run, tiles, first, token, rate, [&] {
+    const bool overshot = prepare_chunk(run, tiles, first, token, rate, [&] {
       if constexpr (ChunkWriter<Config>::kNormalises)
         loader.template prefetch_rows<2 * Config::kValueDim>(run.params.z, run.value_head);
       if (turn + kRing.stages < run.chunks()) ChunkLoader<Config>(run, run.first_of(turn + kRing.stages)).prefetch();
     });
-    if (ChunkRing<Config, kRing>::kWatchesForOvershoot && overshoots_here) {
-      overshot = true;
-      store_shared(tiles.overshoot_mark(), 1U);
-    }
+    if (ChunkRing<Config, kRing>::kWatchesForOvershoot && overshot) store_shared(tiles.overshoot_mark(), 1U);
     if constexpr (Config::kWgmma) fence_proxy_async();
     tiles.full().arrive();
   }
-  return overshot;
+}
+
+// The producer that ends first calls this. Returns whether the first chunk has been loaded for the last time.
+template <class Config, RingLayout kRing>
+bool await_last_load_of_first_chunk(int chunks) {
+  using Ring = ChunkRing<Config, kRing>;
+  if (Ring::kWatchesForOvershoot || chunks < kRing.stages) {
+    Ring::Tiles::in_stage((chunks - 1) % kRing.stages).empty().wait((chunks - 1) / kRing.stages % 2);
+  }
+  return Ring::was_precise_enough();
 }
 
 // Returns whether the results stand. It starts and ends with a barrier.
-template <class Config, RingLayout kRing, class Consume>
-bool run_ring(const HeadRun<Config>& run, Consume consume) {
+template <class Config, RingLayout kRing, class Consume, class AfterHalo>
+bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo) {
   const int stage = warp_uniform(warp_index()) - kRing.consumers;
   const bool produces = stage >= 0 && stage < kRing.stages;
   const auto tiles = ChunkTiles<kRing.chunk>::in_stage(stage);
@@ -115,19 +120,28 @@ bool run_ring(const HeadRun<Config>& run, Consume consume) {
     store_shared(tiles.overshoot_mark(), 0U);
   }
   __syncthreads();
-  bool overshot = false;
+  constexpr int kEven = RingLayout::kEvenRegisters;
+  constexpr int kLent = kRing.lent_registers;
   if (stage < 0) {
+    if constexpr (kLent != 0) grow_registers<kEven + kLent>();
     consume(ChunkRing<Config, kRing>{});
-  } else if (produces) {
-    overshot = produce<Config, kRing>(run, stage);
+    if constexpr (kLent != 0) shrink_registers<kEven>();
+  } else {
+    if constexpr (kLent != 0) shrink_registers<kEven - kLent>();
+    if (produces) produce<Config, kRing>(run, stage);
+    if (Config::kConvWidth != 0 && stage == run.chunks() % kRing.stages &&
+        await_last_load_of_first_chunk<Config, kRing>(run.chunks()))
+      after_halo();
+    if constexpr (kLent != 0) grow_registers<kEven>();
   }
-  overshot = __syncthreads_or(overshot) != 0;
+  __syncthreads();
+  const bool stands = ChunkRing<Config, kRing>::was_precise_enough();
   if (produces && lane_index() == 0) {
     tiles.full().invalidate();
     tiles.empty().invalidate();
   }
   __syncthreads();
-  return !overshot;
+  return stands;
 }
 
 // A head that overshoots at all is likely to do so early, and with normalised keys its betas tell.
@@ -140,16 +154,17 @@ bool overshoots_early(const HeadRun<Config>& run) {
 }
 
 // The whole block calls this, for a run that is not empty. Each consumer warp runs consume(ring), which must wait for
-// and release every chunk, and keep its results only if ring.was_precise_enough().
-template <class Config, class Consume>
-void run_chunks(const HeadRun<Config>& run, Consume consume) {
+// and release every chunk, and keep its results only if ring.was_precise_enough(). With a convolution, one warp
+// calls after_halo() once the block has read the rows before the run for the last time.
+template <class Config, class Consume, class AfterHalo>
+void run_chunks(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo) {
   const int stage = warp_index() - Config::kRing.consumers;
   if (stage >= 0 && stage < run.chunks()) ChunkLoader<Config>(run, run.first_of(stage)).prefetch();
   HeadWeights<Config>::of_block().template load<Config::kRing.threads()>(run.params, run.value_head);
   if constexpr (Config::kMayOvershoot) {
-    if (!overshoots_early(run) && run_ring<Config, Config::kRing>(run, consume)) return;
+    if (!overshoots_early(run) && run_ring<Config, Config::kRing>(run, consume, after_halo)) return;
   }
-  run_ring<Config, Config::kPreciseRing>(run, consume);
+  run_ring<Config, Config::kPreciseRing>(run, consume, after_halo);
 }
 
 }  // namespace kg::kda

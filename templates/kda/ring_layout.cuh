@@ -51,12 +51,18 @@ struct RingLayout {
   ChunkLayout chunk;
   int consumers;
   int stages;
+  // On sm_90a two warpgroups of producers may lend two of consumers so many registers a thread.
+  int lent_registers = 0;
 
-  constexpr int threads() const { return (consumers + stages) * kWarpSize; }
+  static constexpr int kEvenRegisters = 128;
+
+  constexpr int threads() const { return (consumers + (lent_registers != 0 ? consumers : stages)) * kWarpSize; }
   constexpr int bytes() const { return stages * chunk.bytes(); }
 };
 
-// The sizeof of HeadWeights, which is in static shared memory.
+// Static shared memory holds a Sequence and the HeadWeights.
+inline constexpr int kSequenceBytes = 64;
+
 constexpr int head_weight_bytes(int head_dim, int value_dim) {
   return (2 * head_dim + value_dim) * kConvTaps * 2 + 4 * (head_dim + value_dim);
 }

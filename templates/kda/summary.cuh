@@ -103,17 +103,20 @@ void summarise(const Params& params) {
     const auto run = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
     if (run.length == 0) continue;
     const HeadRun<Config> head{params, run, place.value_head, place.slice * Config::kRing.chunk.columns};
-    run_chunks(head, [&](auto ring) {
-      SummaryTile<Config> tile;
+    run_chunks(
+        head,
+        [&](auto ring) {
+          SummaryTile<Config> tile;
 #pragma unroll 1
-      for (int left = head.chunks(); left > 0; --left) {
-        const auto chunk = ring.wait();
-        if (tile.has_this_warp()) tile.prepend(chunk);
-        ring.release();
-      }
-      if (ring.was_precise_enough() && tile.has_this_warp())
-        tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
-    });
+          for (int left = head.chunks(); left > 0; --left) {
+            const auto chunk = ring.wait();
+            if (tile.has_this_warp()) tile.prepend(chunk);
+            ring.release();
+          }
+          if (ring.was_precise_enough() && tile.has_this_warp())
+            tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
+        },
+        [] {});
   }
 }
 

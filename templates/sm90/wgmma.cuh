@@ -87,9 +87,14 @@ void pin_operand(u32 (&fragments)[kSteps][4]) {
   for (int word = 0; word < 4 * kSteps; ++word) asm volatile("" : "+r"(fragments[word / 4][word % 4]));
 }
 
+template <int kGroupsLeftInFlight>
+void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+}
+
 template <int kGroupsLeftInFlight, class Sum>
 void wgmma_wait(Sum& finished) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+  wgmma_wait<kGroupsLeftInFlight>();
   pin(finished);
 }
 
