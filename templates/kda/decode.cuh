@@ -140,13 +140,7 @@ class TokenInputs {
         const RawRow row = raw_row(params, sequence, projection, token - earlier);
         raw_[own][earlier] = earlier == 0 || row.exists ? load_global<u32>(row.address + 2 * channel) : 0;
       }
-#pragma unroll
-      for (int half = 0; Config::kConvWidth != 0 && half < 2; ++half) {
-        const u64 row = unhoisted_address(params.conv_weight.row(projection.first_channel + channel + half));
-#pragma unroll
-        for (int earlier = 0; earlier < kTaps; ++earlier)
-          taps_[own][earlier][half] = load_global<u16>(row, kTaps - 1 - earlier);
-      }
+      if constexpr (Config::kConvWidth != 0) load_taps(params.conv_weight, projection.first_channel + channel, own);
     }
     if (first_gate() >= Vectors::kDecays) return;
     if constexpr (Config::kGate != Gate::kGiven) a_log_ = load_global<float>(params.a_log, value_head);
@@ -183,6 +177,19 @@ class TokenInputs {
   // Counted from the last thread, which is the likeliest to have no pair.
   static int first_gate() { return kOwnGates * (kThreads - 1 - static_cast<int>(thread_index())); }
 
+  // A channel's taps are one load if they are aligned, as they usually are.
+  void load_taps(Matrix weights, int first_channel, int own) {
+    const bool aligned = kTaps == kConvTaps && (weights.address | weights.row_stride) % sizeof(u64) == 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u64 row = weights.row(first_channel + half);
+      u64& taps = taps_[own][half];
+      taps = aligned ? load_global<u64>(row) : 0;
+#pragma unroll(kTaps == kConvTaps ? 1 : kTaps)
+      for (int tap = 0; !aligned && tap < kTaps; ++tap) taps |= u64{load_global<u16>(row, tap)} << 16 * tap;
+    }
+  }
+
   float activated(int own, int half) const {
     const auto raw = [&](int earlier) {
       return half == 0 ? Element::first(raw_[own][earlier]) : Element::second(raw_[own][earlier]);
@@ -191,12 +198,12 @@ class TokenInputs {
     float sum = 0;
 #pragma unroll
     for (int earlier = 0; earlier < kTaps; ++earlier)
-      sum = fmaf(raw(earlier), Element::first(taps_[own][earlier][half]), sum);
+      sum = fmaf(raw(earlier), Element::first(static_cast<u16>(taps_[own][half] >> 16 * (kTaps - 1 - earlier))), sum);
     return silu(sum);
   }
 
   u32 raw_[kOwnPairs][kTaps];
-  u16 taps_[kOwnPairs][kTaps][2];
+  u64 taps_[kOwnPairs][2];  // oldest first
   u32 gates_[kOwnGates];
   float biases_[kOwnGates] = {};
   float a_log_ = 0;
