@@ -1,5 +1,4 @@
-// The kernel kda_summarise: finds the summary of a run of tokens (see parts.cuh), from the prepared chunks of
-// chunk.cuh.
+// The kernel kda_summarise: finds the summary of a run of tokens (see parts.cuh) from its prepared chunks.
 //
 // It takes the chunks from last to first. With M and B the summary of the later ones, a chunk's own is folded in by
 //
@@ -10,6 +9,7 @@
 
 #include "kda/join.cuh"
 #include "kda/ring.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace kg::kda {
 
@@ -45,17 +45,29 @@ class SummaryTile {
     if constexpr (Config::kDecayByHead) scale_columns(by_keys, chunk.end_scales());
     Square weights{};
     add_product<Tiles::kWyTerms, 1>(weights, Operands::of(by_keys), [&](int term) { return chunk.wy_t(term); }, 0);
+    chunk.decay(transition_);
 
-    // B += X V
-    add_product<kPreparesValues<Config> ? Tiles::kTerms : 1, kValueTiles>(
-        from_zeros_, Operands::of(weights), [&](int term) { return chunk.values(term); }, 16 * first_value_tile());
-
-    // M = M diag(chunk_decays) - X diag(key_scales) K
+    // B += X V;  M = M diag(chunk_decays) - X diag(key_scales) K
+    Operands for_values = Operands::of(weights);
     scale_columns(weights, chunk.key_scales());
     weights.for_each([](float& value, int, int) { value = -value; });
-    chunk.decay(transition_);
-    add_product<Tiles::kTerms, kKeyTiles>(
-        transition_, Operands::of(weights), [&](int term) { return chunk.keys(term); }, 0);
+    Operands for_keys = Operands::of(weights);
+    if constexpr (Config::kWgmma && Tiles::kTerms == 1 && kKeyTiles == kChunkWarps && kValueTiles >= 4) {
+      pin(from_zeros_);
+      pin(transition_);
+      pin_operand(for_values.fragments);
+      pin_operand(for_keys.fragments);
+      wgmma_fence();
+      add_columns<0, Operand>(from_zeros_, for_values.fragments[0], Descriptor(chunk.values().tile), 0);
+      add_columns<0, Operand>(transition_, for_keys.fragments[0], Descriptor(chunk.keys().tile), 0);
+      wgmma_commit();
+      wgmma_wait<0>(transition_);
+      pin(from_zeros_);
+    } else {
+      add_product<kPreparesValues<Config> ? Tiles::kTerms : 1, kValueTiles>(
+          from_zeros_, for_values, [&](int term) { return chunk.values(term); }, 16 * first_value_tile());
+      add_product<Tiles::kTerms, kKeyTiles>(transition_, for_keys, [&](int term) { return chunk.keys(term); }, 0);
+    }
   }
 
   void store(const Params& params, int slot, int value_head, int slice, int segment) {
