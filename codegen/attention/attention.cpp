@@ -38,6 +38,7 @@ KernelStub epilogue_config(const AttentionSpec& spec) {
   stub.constant("kScale", spec.scale);
   stub.constant("kSoftcap", spec.softcap.value_or(0));
   stub.constant("kHasScore", spec.score.has_value());
+  stub.constant("kHasValueScale", spec.kv_format.has_head_scales);
   stub.constant("kSinks", spec.sinks);
   stub.constant("kTree", spec.tree_mask);
   return stub;

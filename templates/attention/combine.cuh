@@ -64,7 +64,7 @@ struct PartialVector {
     const auto address_in = [&](const HeadTensor& tensor) {
       return row_address<Config>(tensor, first_token, kv_head, row);
     };
-    const RowEpilogue epilogue = statistics.epilogue(params, head_of<Config>(kv_head, row));
+    const RowEpilogue<Config> epilogue = statistics.epilogue(params, kv_head, row);
     store_global<Rounded>(address_in(params.out) + 2 * column,
                           {Config::Element::pack(epilogue.normalised(values.x), epilogue.normalised(values.y)),
                            Config::Element::pack(epilogue.normalised(values.z), epilogue.normalised(values.w))});

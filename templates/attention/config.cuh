@@ -121,6 +121,7 @@ concept EpilogueConfig = BatchConfig<Config> && requires {
   float{Config::kScale};
   float{Config::kSoftcap};  // 0 for none
   bool{Config::kHasScore};  // then there are score(point) and kLongScore
+  bool{Config::kHasValueScale};
   bool{Config::kSinks};
   bool{Config::kTree};
 };

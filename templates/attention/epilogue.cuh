@@ -29,8 +29,8 @@ void write_output(const Params& params, const QueryTile<Config>& tile, WarpResul
 #pragma unroll
   for (int thread_row = 0; thread_row < result.output.kThreadRows; ++thread_row) {
     const int row = Place::first_row() + result.output.row_of(thread_row);
-    const int head = head_of<Config>(tile.kv_head, tile.rows.begin + row);
-    const RowEpilogue epilogue = result.softmax.rows[thread_row].epilogue(params, head);
+    const RowEpilogue<Config> epilogue =
+        result.softmax.rows[thread_row].epilogue(params, tile.kv_head, tile.rows.begin + row);
     result.output.for_each_in_row(thread_row, [&](float& value, int) { value = epilogue.normalised(value); });
     if (params.lse.address != 0 && writes_statistics<Config>() && tile.has_row(row)) {
       store_global<float>(tile.address_in(params.lse, row), epilogue.log_sum_exp);
@@ -49,15 +49,13 @@ void write_output(const Params& params, const QueryTile<Config>& tile, WarpResul
 // O = O / sum in one warp's registers. It writes lse.
 template <class Config, class Output>
 void normalise_by_warp(const Params& params, const QueryTile<Config>& tile, const OnlineSoftmax<Config, 2>& softmax,
-                       Output& output, float value_scale) {
+                       Output& output) {
   using Place = WarpPlace<Config>;
 #pragma unroll
   for (int thread_row = 0; thread_row < Output::kThreadRows; ++thread_row) {
     const int row = Place::first_row() + Output::row_of(thread_row);
-    const int head = head_of<Config>(tile.kv_head, tile.rows.begin + row);
-    const RowEpilogue epilogue = softmax.rows[thread_row].epilogue(params, head);
-    const RowEpilogue scaled{epilogue.factor * value_scale};
-    output.for_each_in_row(thread_row, [&](float& value, int) { value = scaled.normalised(value); });
+    const RowEpilogue<Config> epilogue = softmax.rows[thread_row].epilogue(params, tile.kv_head, tile.rows.begin + row);
+    output.for_each_in_row(thread_row, [&](float& value, int) { value = epilogue.normalised(value); });
     if (params.lse.address != 0 && writes_statistics<Config>() && tile.has_row(row)) {
       store_global<float>(tile.address_in(params.lse, row), epilogue.log_sum_exp);
     }
@@ -68,9 +66,9 @@ void normalise_by_warp(const Params& params, const QueryTile<Config>& tile, cons
 // kWidth of each row's values. They pass through its rows of `staging`, a tile that the products are done with.
 template <int kWidth, class Config, class Output>
 void write_output_by_warp(const Params& params, const QueryTile<Config>& tile, u32 staging,
-                          const OnlineSoftmax<Config, 2>& softmax, Output& output, float value_scale = 1) {
+                          const OnlineSoftmax<Config, 2>& softmax, Output& output) {
   using Place = WarpPlace<Config>;
-  normalise_by_warp(params, tile, softmax, output, value_scale);
+  normalise_by_warp(params, tile, softmax, output);
   using Tile = SharedTile<Config::kTiling.rows(), Output::kColumns>;
   const Tile staged{staging + Place::value_index() * Tile::kBytes};
   stmatrix_rounded<typename Config::Element>(staged, Place::first_row(), output);

@@ -64,8 +64,7 @@ void attend(const Params& params, const QueryTile<Config>& tile, Span keys, Tile
     main_loop(params, tile, keys, tiles, variant, mask, result);
   }
   result.softmax.finish();
-  const float value_scale = variant.output(operand_unit<Config>());
-  result.output.for_each([&](float& value, int, int) { value *= value_scale; });
+  result.output.for_each([](float& value, int, int) { value *= operand_unit<Config>(); });
   __syncthreads();
   // Key warps sort their columns as they merge.
   if constexpr (Config::kTiling.dequantises_fragments && Config::kTiling.key_warps == 1) {

@@ -41,7 +41,7 @@ class Consumer {
         queries_.release();
       }
       result.softmax.finish();
-      write(result, variant.output(1));
+      write(result);
       // Unless the lanes meet again after their stores, ptxas gives up the uniform registers for the whole loop.
       kStagesOutputs ? queries_.release() : __syncwarp();
     }
@@ -95,12 +95,8 @@ class Consumer {
     values_.release();
   }
 
-  void write(Result& result, float value_scale) const {
+  void write(Result& result) const {
     const bool is_partial = warp_uniform(work_.partial_row()) != kWholeTile;
-    if (is_partial || Config::kBatchInvariant) {
-      result.output.for_each([&](float& value, int, int) { value *= value_scale; });
-      value_scale = 1;
-    }
     if constexpr (Config::kBatchInvariant) {
       if (any_lane(work_.follows_split())) join_total(params_.partials, work_.tile(), result);
     }
@@ -109,10 +105,9 @@ class Consumer {
     if constexpr (kStagesOutputs) {
       // All four warps must be done with the tile of the queries.
       NamedBarrier<kWarpgroupThreads>{1 + kGroups + group_}.sync();
-      write_output_by_warp<Config::kValueDim>(params_, tile, queries_.tile().address, result.softmax, result.output,
-                                              value_scale);
+      write_output_by_warp<Config::kValueDim>(params_, tile, queries_.tile().address, result.softmax, result.output);
     } else {
-      normalise_by_warp(params_, tile, result.softmax, result.output, value_scale);
+      normalise_by_warp(params_, tile, result.softmax, result.output);
 #pragma unroll
       for (int thread_row = 0; thread_row < Output::kThreadRows; ++thread_row) {
         const int row = WarpPlace<Config>::first_row() + Output::row_of(thread_row);

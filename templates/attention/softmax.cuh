@@ -1,7 +1,7 @@
 // The online softmax (Milakov and Gimelshein, 2018) of FlashAttention (Dao et al., 2022), for every architecture.
 #pragma once
 
-#include "attention/params.cuh"
+#include "attention/batch.cuh"
 #include "common/register_tile.cuh"
 
 namespace kg::attention {
@@ -25,12 +25,17 @@ struct MergeFactors {
 };
 
 // What turns a row's weighted sum of values into its output.
+template <class Config>
 struct RowEpilogue {
   float factor;
   float log_sum_exp;
+  float value_scale;
 
-  // Adding zero drops the sign of a zero, which depends on the hidden keys that shared its tiles.
-  float normalised(float weighted_sum) const { return fmaf(weighted_sum, factor, 0.0F); }
+  // v_scale comes last, since its product with the sum or with the factor could leave fp32's range. Adding zero drops
+  // the sign of a zero, which depends on the hidden keys that shared its tiles.
+  float normalised(float weighted_sum) const {
+    return Config::kHasValueScale ? fmaf(weighted_sum * factor, value_scale, 0.0F) : fmaf(weighted_sum, factor, 0.0F);
+  }
 
   // One more key, whose value is zero.
   RowEpilogue with_sink(float logit) const {
@@ -38,7 +43,7 @@ struct RowEpilogue {
     const float lesser_weight = fast_exp2(-fabsf(log_sum_exp - logit) * kLog2E);
     const float total = __fadd_rn(1, lesser_weight);
     const float keys_share = (logit > log_sum_exp ? lesser_weight : 1) * fast_reciprocal(total);
-    return {factor * keys_share, fmaf(fast_log2(total), kLn2, fmaxf(log_sum_exp, logit))};
+    return {factor * keys_share, fmaf(fast_log2(total), kLn2, fmaxf(log_sum_exp, logit)), value_scale};
   }
 };
 
@@ -72,10 +77,12 @@ struct RowStatistics {
     return factors;
   }
 
-  RowEpilogue epilogue(const Params& params, int head) const {
-    const RowEpilogue of_keys{sum == 0 ? 0 : fast_reciprocal(sum),
-                              fmaf(row_max, kScoreUnit<Config>, fast_log2(sum) * kLn2)};
-    return Config::kSinks ? of_keys.with_sink(read_constant<float>(params.sinks, head)) : of_keys;
+  RowEpilogue<Config> epilogue(const Params& params, int kv_head, int row) const {
+    const RowEpilogue<Config> of_keys{
+        sum == 0 ? 0 : fast_reciprocal(sum), fmaf(row_max, kScoreUnit<Config>, fast_log2(sum) * kLn2),
+        Config::kHasValueScale ? read_constant<float>(params.scales.v.at(kv_head), 0) : 1};
+    return Config::kSinks ? of_keys.with_sink(read_constant<float>(params.sinks, head_of<Config>(kv_head, row)))
+                          : of_keys;
   }
 };
 

@@ -15,7 +15,6 @@ class Variant {
   Variant(const Params& params, const QueryTile<Config>& tile) : params_(params), tile_(tile) {
     if constexpr (Config::Format::kHasHeadScales) {
       dot_factor_ *= read_constant<float>(params.scales.k.at(tile.kv_head), 0);
-      value_scale_ = read_constant<float>(params.scales.v.at(tile.kv_head), 0);
     }
   }
 
@@ -36,9 +35,6 @@ class Variant {
           });
     }
   }
-
-  // For a sum of weighted values.
-  float output(float sum) const { return sum * value_scale_; }
 
  private:
   // With a soft cap, this gives the argument of its tanh.
@@ -68,7 +64,6 @@ class Variant {
   const Params& params_;
   const QueryTile<Config>& tile_;
   float dot_factor_ = kDotFactor;
-  float value_scale_ = 1;
 };
 
 }  // namespace kg::attention

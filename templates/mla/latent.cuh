@@ -34,6 +34,7 @@ struct AsAttention : Config {
   static constexpr float kSoftcap = 0;
   static constexpr bool kCsr = false;
   static constexpr bool kHasScore = false;
+  static constexpr bool kHasValueScale = false;
   static constexpr bool kSinks = false;
   static constexpr bool kTree = false;
 };

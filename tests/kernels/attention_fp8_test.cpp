@@ -122,6 +122,16 @@ TEST_P(AttentionFp8, SmallWeightsCount) {
   });
 }
 
+TEST_P(AttentionFp8, TheScaleOfValuesMayLieAtEitherEndOfFp32) {
+  for (const double scale : {1e36, 3e-40}) {
+    SCOPED_TRACE(scale);
+    check_on_every_route([&](TensorSet& inputs) {
+      change_each(inputs.at("v_cache"), [](double value, int64_t, int64_t) { return 100 + value / 16; });
+      inputs.at("v_scale").write(0, std::array{scale, scale / 2});
+    });
+  }
+}
+
 TEST_P(AttentionFp8, EightBytesOfAlignmentAreEnough) {
   const harness::Sizes dense = {16 * kToken, kToken, kHead, 1};
   for (const char* workload : kRoutes) {
