@@ -44,6 +44,8 @@ KernelStub config_of(const KdaKernels& kernels) {
   return stub;
 }
 
+bool may_overshoot(const KdaSpec& spec) { return spec.beta != KdaSpec::Beta::kSigmoid || !spec.qk_l2norm; }
+
 // What tells the kernels that take tokens in chunks apart.
 struct ChunkedKernel {
   KernelStub::Entry entry;  // but for its threads and shared memory
@@ -64,16 +66,16 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
   const int static_bytes = kg::round_up(
       kg::kda::kSequenceBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
   const int stages = std::min(kernel.most_stages, (kernels.target.max_shared_bytes - static_bytes) / chunk.bytes());
-  const bool lends = kernels.target.has_wgmma() && !precise && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
-  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers : 0};
+  const bool lends = kernels.target.has_wgmma() && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
+  // Precise chunks go through mma.sync, which needs fewer registers, and their producers need more.
+  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers / chunk.terms() : 0};
 }
 
 // Writes a kg::kda::ChunkedConfig.
 GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
   const KdaSpec& spec = kernels.spec;
-  const bool may_overshoot = spec.beta != KdaSpec::Beta::kSigmoid || !spec.qk_l2norm;
   const RingLayout ring = fitted_ring(kernels, kernel, false);
-  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot);
+  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot(spec));
   KernelStub stub = config_of(kernels);
   for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
     stub.constant("kg::kda::RingLayout", name,
@@ -82,7 +84,7 @@ GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
                             layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
                             layout.consumers, layout.stages, layout.lent_registers));
   }
-  stub.constant("kMayOvershoot", may_overshoot);
+  stub.constant("kMayOvershoot", may_overshoot(spec));
   stub.constant("kOutputs", kernel.outputs);
   stub.constant("kBackwards", !kernel.outputs);
   stub.constant("kWgmma", kernels.target.has_wgmma() && ring.consumers % kg::kWarpgroupWarps == 0 &&
@@ -103,13 +105,15 @@ GeneratedKernel KdaKernels::decode() const {
   return config_of(*this).finish({"kda/decode.cuh", "decode", "kda_decode", threads, 2, 0, tiles});
 }
 
-// Sixteen warps leave each thread 128 registers, which at head size 256 the state alone would fill.
 GeneratedKernel KdaKernels::fused() const {
   const int columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
+  // Over twelve warps leave each thread 128 registers. At head size 256 the state alone fills those, and precise chunks
+  // need a few more.
+  const bool few_warps = spec.head_dim == 256 || (may_overshoot(spec) && !target.has_wgmma());
   const std::string tiles = formatted("{} value channels of a head", columns);
   return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
                           .consumers = std::min(columns / kStateTileColumns, kChunkWarps),
-                          .most_stages = spec.head_dim == 256 ? 4 : 8,
+                          .most_stages = few_warps ? 4 : 8,
                           .lent_registers = spec.head_dim == 128 ? 16 : 0,
                           .outputs = true});
 }
