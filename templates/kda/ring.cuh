@@ -122,9 +122,12 @@ bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo)
   __syncthreads();
   constexpr int kEven = RingLayout::kEvenRegisters;
   constexpr int kLent = kRing.lent_registers;
+  // A warpgroup must sync between two trades of registers, so each role has the barrier in its own branch.
+  const NamedBarrier<Config::kRing.threads()> end{1};
   if (stage < 0) {
     if constexpr (kLent != 0) grow_registers<kEven + kLent>();
     consume(ChunkRing<Config, kRing>{});
+    end.sync();
     if constexpr (kLent != 0) shrink_registers<kEven>();
   } else {
     if constexpr (kLent != 0) shrink_registers<kEven - kLent>();
@@ -132,9 +135,9 @@ bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo)
     if (Config::kConvWidth != 0 && stage == run.chunks() % kRing.stages &&
         await_last_load_of_first_chunk<Config, kRing>(run.chunks()))
       after_halo();
+    end.sync();
     if constexpr (kLent != 0) grow_registers<kEven>();
   }
-  __syncthreads();
   const bool stands = ChunkRing<Config, kRing>::was_precise_enough();
   if (produces && lane_index() == 0) {
     tiles.full().invalidate();
