@@ -44,6 +44,8 @@ KernelStub config_of(const KdaKernels& kernels) {
   return stub;
 }
 
+bool may_overshoot(const KdaSpec& spec) { return spec.beta != KdaSpec::Beta::kSigmoid || !spec.qk_l2norm; }
+
 // What tells the kernels that take tokens in chunks apart.
 struct ChunkedKernel {
   KernelStub::Entry entry;  // but for its threads and shared memory
@@ -71,9 +73,8 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
 // Writes a kg::kda::ChunkedConfig.
 GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
   const KdaSpec& spec = kernels.spec;
-  const bool may_overshoot = spec.beta != KdaSpec::Beta::kSigmoid || !spec.qk_l2norm;
   const RingLayout ring = fitted_ring(kernels, kernel, false);
-  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot);
+  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot(spec));
   KernelStub stub = config_of(kernels);
   for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
     stub.constant("kg::kda::RingLayout", name,
@@ -82,7 +83,7 @@ GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
                             layout.chunk.columns, layout.chunk.halo_rows, layout.chunk.fp32_gates, layout.chunk.precise,
                             layout.consumers, layout.stages, layout.lent_registers));
   }
-  stub.constant("kMayOvershoot", may_overshoot);
+  stub.constant("kMayOvershoot", may_overshoot(spec));
   stub.constant("kOutputs", kernel.outputs);
   stub.constant("kBackwards", !kernel.outputs);
   stub.constant("kWgmma", kernels.target.has_wgmma() && ring.consumers % kg::kWarpgroupWarps == 0 &&
@@ -114,12 +115,15 @@ GeneratedKernel KdaKernels::fused() const {
                           .outputs = true});
 }
 
+// A summary fills half of an SM's registers. Sixteen warps fit only if the producers can lend some of theirs, and
+// precise chunks leave them none to spare.
 GeneratedKernel KdaKernels::summarise() const {
+  const bool lends = target.has_wgmma() && !may_overshoot(spec);
   const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
   return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
                           .consumers = kChunkWarps,
-                          .most_stages = 4,
-                          .lent_registers = 0,
+                          .most_stages = lends ? 8 : 4,
+                          .lent_registers = 40,
                           .outputs = false});
 }
 
