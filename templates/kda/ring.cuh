@@ -122,17 +122,25 @@ bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo)
   __syncthreads();
   constexpr int kEven = RingLayout::kEvenRegisters;
   constexpr int kLent = kRing.lent_registers;
+  // Or else idle producers could take their registers back before the consumers have had them.
+  constexpr NamedBarrier<Config::kRing.threads()> all_done{1};
   if (stage < 0) {
     if constexpr (kLent != 0) grow_registers<kEven + kLent>();
     consume(ChunkRing<Config, kRing>{});
-    if constexpr (kLent != 0) shrink_registers<kEven>();
+    if constexpr (kLent != 0) {
+      all_done.sync();
+      shrink_registers<kEven>();
+    }
   } else {
     if constexpr (kLent != 0) shrink_registers<kEven - kLent>();
     if (produces) produce<Config, kRing>(run, stage);
     if (Config::kConvWidth != 0 && stage == run.chunks() % kRing.stages &&
         await_last_load_of_first_chunk<Config, kRing>(run.chunks()))
       after_halo();
-    if constexpr (kLent != 0) grow_registers<kEven>();
+    if constexpr (kLent != 0) {
+      all_done.sync();
+      grow_registers<kEven>();
+    }
   }
   __syncthreads();
   const bool stands = ChunkRing<Config, kRing>::was_precise_enough();
