@@ -66,8 +66,9 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
   const int static_bytes = kg::round_up(
       kg::kda::kSequenceBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
   const int stages = std::min(kernel.most_stages, (kernels.target.max_shared_bytes - static_bytes) / chunk.bytes());
-  const bool lends = kernels.target.has_wgmma() && !precise && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
-  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers : 0};
+  const bool lends = kernels.target.has_wgmma() && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
+  // Precise chunks go through mma.sync, which needs fewer registers, and their producers need more.
+  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers / chunk.terms() : 0};
 }
 
 // Writes a kg::kda::ChunkedConfig.
@@ -104,13 +105,15 @@ GeneratedKernel KdaKernels::decode() const {
   return config_of(*this).finish({"kda/decode.cuh", "decode", "kda_decode", threads, 2, 0, tiles});
 }
 
-// Sixteen warps leave each thread 128 registers, which at head size 256 the state alone would fill.
 GeneratedKernel KdaKernels::fused() const {
   const int columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
+  // Over twelve warps leave each thread 128 registers. At head size 256 the state alone fills those, and precise chunks
+  // need a few more.
+  const bool few_warps = spec.head_dim == 256 || (may_overshoot(spec) && !target.has_wgmma());
   const std::string tiles = formatted("{} value channels of a head", columns);
   return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
                           .consumers = std::min(columns / kStateTileColumns, kChunkWarps),
-                          .most_stages = spec.head_dim == 256 ? 4 : 8,
+                          .most_stages = few_warps ? 4 : 8,
                           .lent_registers = spec.head_dim == 128 ? 16 : 0,
                           .outputs = true});
 }
