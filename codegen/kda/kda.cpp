@@ -227,7 +227,8 @@ class Kda final : public Implementation {
     const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
 
     LaunchBlock block{.workspace_bytes = workspace_bytes(slots)};
-    block.launches.push_back(argument.launch_of(*summarise_, int64_t{slots} * sequence_blocks(spec)));
+    block.launches.push_back(
+        argument.launch_of(*summarise_, int64_t{kg::kda::summary_entries(slots)} * sequence_blocks(spec)));
     block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
     return block;
   }

@@ -34,17 +34,6 @@ void run_recurrence(const HeadRun<Config>& run, Ring ring) {
     state[tile].store(run.params, run.sequence, run.value_head, run.first_column + tile * kTileStride + own);
 }
 
-// Neither role has registers to spare for what it reads once a chunk or less. The whole block calls this, once.
-template <class Config>
-const Sequence<Config>& in_shared_memory(const Sequence<Config>& sequence) {
-  __shared__ Vec16 storage[kSequenceBytes / kVecBytes];
-  static_assert(sizeof(sequence) <= kSequenceBytes);
-  auto& copy = reinterpret_cast<Sequence<Config>&>(storage);
-  if (thread_index() == 0) copy = sequence;
-  __syncthreads();
-  return copy;
-}
-
 template <ChunkedConfig Config>
 void fused(const Params& params) {
   if (audit_in_last_blocks<Config>(params)) return;

@@ -29,19 +29,22 @@ struct Parts {
     return saved > split_cost ? Parts{ceil_div(length, tokens), tokens} : Parts{1, length};
   }
 
-  // The last part needs no summary. So where it pays, every other part has two *segments*, and the next part's block
-  // summarises the second. All blocks then have the same number of tokens.
-  constexpr int handed_on(int part, int split_cost) const {
+  // The last part needs no summary, which would leave its slot idle. So where it pays, every other part has two
+  // *segments*, whose lengths pair up to the same sum for each slot. These are the tokens of the second.
+  constexpr int second_segment(int part, int split_cost) const {
     const int step = tokens / count / kChunkTokens * kChunkTokens;
     return step > split_cost ? (part + 1) * step : 0;
   }
 
   constexpr Span segment(int part, int index, int split_cost) const {
     const int end = (part + 1) * tokens;
-    const int middle = end - handed_on(part, split_cost);
+    const int middle = end - second_segment(part, split_cost);
     return index == 0 ? Span{end - tokens, middle} : Span{middle, end};
   }
 };
+
+// The segments that kda_summarise may have for each value head.
+constexpr int summary_entries(int slots) { return 2 * slots - 2; }
 
 // The workspace has this for each slot and value head: two segments' summaries, then the part's start state.
 struct PartLayout {

@@ -11,6 +11,17 @@
 
 namespace kg::kda {
 
+// Neither role has registers to spare for what it reads once a chunk or less. The whole block calls this, once.
+template <class Config>
+const Sequence<Config>& in_shared_memory(const Sequence<Config>& sequence) {
+  __shared__ Vec16 storage[kSequenceBytes / kVecBytes];
+  static_assert(sizeof(sequence) <= kSequenceBytes);
+  auto& copy = reinterpret_cast<Sequence<Config>&>(storage);
+  if (thread_index() == 0) copy = sequence;
+  __syncthreads();
+  return copy;
+}
+
 // A consumer warp's place in the ring.
 template <class Config, RingLayout kRing>
 class ChunkRing {

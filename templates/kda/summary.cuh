@@ -70,9 +70,9 @@ class SummaryTile {
     }
   }
 
-  void store(const Params& params, int slot, int value_head, int slice, int segment) {
+  void store(const Params& params, int slot, int value_head, int slice_tile, int segment) {
     const auto rows = SummaryRows<Config>::of(params, slot, value_head, segment, row_tile());
-    if (slice == 0 && first_value_tile() == 0) {
+    if (slice_tile == 0 && first_value_tile() == 0) {
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; ++tile) rows.store(tile, Terms<2>::of(transition_, tile));
     }
@@ -80,7 +80,7 @@ class SummaryTile {
     for (int tile = 0; tile < kValueTiles; ++tile) {
       Square values;
       values.for_each([&](float& value, int row, int column) { value = from_zeros_.at(row, 4 * tile + column); });
-      rows.store(kKeyTiles + slice * kSliceTiles + first_value_tile() + tile, values);
+      rows.store(kKeyTiles + slice_tile + first_value_tile() + tile, values);
     }
   }
 
@@ -103,33 +103,36 @@ class SummaryTile {
   Accumulator<16, 16 * kValueTiles> from_zeros_{};
 };
 
-// A block has the slot of a part. It summarises what the part before has handed on, and then the rest of its own.
+// A block has one segment. Those of the grid's first wave have a slot each: its part's first segment, or for the last
+// part the longest second one. The other second segments follow, longest first, as the shortest of that wave end.
 template <ChunkedConfig Config>
 void summarise(const Params& params) {
+  const auto [slice, value_head, entry] = BlockPlace<Config>{};
+  const bool in_first_wave = entry < params.part_slots;
+  const int slot = in_first_wave ? entry : summary_entries(params.part_slots) - 1 - entry;
+  const auto placement = Placement<Config>::of_slot(params, slot);
+  const int own_part = slot - placement.first_slot;
+  const int last_part = placement.parts.count - 1;
+  const int part = smaller(own_part, last_part - 1);
+  if (part < 0 || own_part > (in_first_wave ? last_part : last_part - 2)) return;
+  const int segment = in_first_wave && part == own_part ? 0 : 1;
+  auto tokens = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
+  if (tokens.length == 0) return;
+  tokens.part_slot = placement.first_slot + part;
+
+  const HeadRun<Config> run{params, in_shared_memory(tokens), value_head, slice * Config::kRing.chunk.columns};
+  const auto consume = [&](auto ring) {
+    SummaryTile<Config> tile;
 #pragma unroll 1
-  for (int segment = 0; segment < 2; ++segment) {
-    const BlockPlace<Config> place;
-    const auto placement = Placement<Config>::of_slot(params, place.entry);
-    const int part = place.entry - placement.first_slot - segment;
-    if (part < 0 || part >= placement.parts.count - 1) continue;
-    const auto run = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
-    if (run.length == 0) continue;
-    const HeadRun<Config> head{params, run, place.value_head, place.slice * Config::kRing.chunk.columns};
-    run_chunks(
-        head,
-        [&](auto ring) {
-          SummaryTile<Config> tile;
-#pragma unroll 1
-          for (int left = head.chunks(); left > 0; --left) {
-            const auto chunk = ring.wait();
-            if (tile.has_this_warp()) tile.prepend(chunk);
-            ring.release();
-          }
-          if (ring.was_precise_enough() && tile.has_this_warp())
-            tile.store(params, place.entry - segment, place.value_head, place.slice, segment);
-        },
-        [] {});
-  }
+    for (int left = run.chunks(); left > 0; --left) {
+      const auto chunk = ring.wait();
+      if (tile.has_this_warp()) tile.prepend(chunk);
+      ring.release();
+    }
+    if (ring.was_precise_enough() && tile.has_this_warp())
+      tile.store(params, run.sequence.part_slot, run.value_head, run.first_column / 16, segment);
+  };
+  run_chunks(run, consume, [] {});
 }
 
 }  // namespace kg::kda
