@@ -118,12 +118,15 @@ GeneratedKernel KdaKernels::fused() const {
                           .outputs = true});
 }
 
+// A summary fills half of an SM's registers. Sixteen warps fit only if the producers can lend some of theirs, and
+// precise chunks leave them none to spare.
 GeneratedKernel KdaKernels::summarise() const {
+  const bool lends = target.has_wgmma() && !may_overshoot(spec);
   const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
   return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
                           .consumers = kChunkWarps,
-                          .most_stages = 4,
-                          .lent_registers = 0,
+                          .most_stages = lends ? 8 : 4,
+                          .lent_registers = 40,
                           .outputs = false});
 }
 
