@@ -11,6 +11,17 @@
 
 namespace kg::kda {
 
+// Neither role has registers to spare for what it reads once a chunk or less. The whole block calls this, once.
+template <class Config>
+const Sequence<Config>& in_shared_memory(const Sequence<Config>& sequence) {
+  __shared__ Vec16 storage[kSequenceBytes / kVecBytes];
+  static_assert(sizeof(sequence) <= kSequenceBytes);
+  auto& copy = reinterpret_cast<Sequence<Config>&>(storage);
+  if (thread_index() == 0) copy = sequence;
+  __syncthreads();
+  return copy;
+}
+
 // A consumer warp's place in the ring.
 template <class Config, RingLayout kRing>
 class ChunkRing {
@@ -122,26 +133,32 @@ bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo)
   __syncthreads();
   constexpr int kEven = RingLayout::kEvenRegisters;
   constexpr int kLent = kRing.lent_registers;
-  // A warpgroup must sync between two trades of registers, so each role has the barrier in its own branch.
-  const NamedBarrier<Config::kRing.threads()> end{1};
+  // Or else idle producers could take their registers back before the consumers have had them.
+  constexpr NamedBarrier<Config::kRing.threads()> all_done{1};
   if (stage < 0) {
     if constexpr (kLent != 0) grow_registers<kEven + kLent>();
     consume(ChunkRing<Config, kRing>{});
-    end.sync();
-    if constexpr (kLent != 0) shrink_registers<kEven>();
+    if constexpr (kLent != 0) {
+      all_done.sync();
+      shrink_registers<kEven>();
+    }
   } else {
     if constexpr (kLent != 0) shrink_registers<kEven - kLent>();
     if (produces) produce<Config, kRing>(run, stage);
     if (Config::kConvWidth != 0 && stage == run.chunks() % kRing.stages &&
         await_last_load_of_first_chunk<Config, kRing>(run.chunks()))
       after_halo();
-    end.sync();
-    if constexpr (kLent != 0) grow_registers<kEven>();
+    if constexpr (kLent != 0) {
+      all_done.sync();
+      grow_registers<kEven>();
+    }
   }
+  __syncthreads();
   const bool stands = ChunkRing<Config, kRing>::was_precise_enough();
-  if (produces && lane_index() == 0) {
-    tiles.full().invalidate();
-    tiles.empty().invalidate();
+  if (thread_index() < kRing.stages) {
+    const auto used = ChunkTiles<kRing.chunk>::in_stage(thread_index());
+    used.full().invalidate();
+    used.empty().invalidate();
   }
   __syncthreads();
   return stands;
