@@ -17,11 +17,8 @@ inline constexpr int kFactorShift = 60;
 // upper right and the lower right.
 inline constexpr u32 kAllOnes = 0x3C003C00;
 
-template <class IsOne>
-u32 quadrant_where(u32 lane, IsOne is_one) {
-  const u32 row = lane / kQuadSize;
-  const u32 column = lane % kQuadSize * 2;
-  return kAllOnes & ((is_one(row, column) ? 0xFFFFU : 0) | (is_one(row, column + 1) ? 0xFFFF0000U : 0));
+inline u32 ones_where(bool first, bool second) {
+  return kAllOnes & ((first ? 0xFFFFU : 0) | (second ? 0xFFFF0000U : 0));
 }
 
 // The logarithms of the decay factors of 16 tokens and 16 channels. The tensor cores sum them over runs of tokens, as a
@@ -110,16 +107,17 @@ struct ChannelTile {
   void add_safely(IntraChunk& chunk, u32 up_to_own) {
     const u32 after_own = up_to_own ^ kAllOnes;
     const u32 lane = lane_index();
-    // A token is in its run's later half or its earlier one, so it needs just one factor. A half of 0 tokens stands for
-    // the pairs of a token with itself.
+    const u32 row = lane / kQuadSize;
+    const u32 apart[2] = {row ^ lane % kQuadSize * 2, row ^ (lane % kQuadSize * 2 + 1)};
+    add_level(chunk, Operands::of(keys), Operands::of(queries),
+              [&](int half, int own) { return own / 2 == half && apart[own % 2] == 0; });
+    // A token is in its run's later half or its earlier one, so it needs just one factor.
 #pragma unroll 1
-    for (u32 half_run = 0; half_run < 8; half_run = larger(2 * half_run, 1U)) {
-      const u32 same_half = quadrant_where(lane, [&](u32 token, u32 other) { return (token ^ other) < half_run; });
-      const u32 to_middle = same_half & ((lane / kQuadSize & half_run) != 0 ? up_to_own : after_own);
-      add_level(chunk, {to_middle, 0, 0, to_middle}, [&](int half, int own) {
-        const u32 apart = lane / kQuadSize ^ (lane % kQuadSize * 2 + own % 2);
-        return own / 2 == half && apart >= half_run && apart < larger(2 * half_run, 1U);
-      });
+    for (u32 level = 0; level < 3; ++level) {
+      const u32 same_half = ones_where(apart[0] >> level == 0, apart[1] >> level == 0);
+      const u32 to_middle = same_half & ((row >> level & 1) != 0 ? up_to_own : after_own);
+      add_level(chunk, {to_middle, 0, 0, to_middle},
+                [&](int half, int own) { return own / 2 == half && apart[own % 2] >> level == 1; });
     }
     add_level(chunk, {after_own, 0, 0, up_to_own}, [](int half, int own) { return own / 2 < half; });
 
@@ -141,7 +139,11 @@ struct ChannelTile {
   template <class Owns>
   void add_level(IntraChunk& chunk, const Fragment& to_middle, Owns owns) {
     const Square factors = powers_of_two(logs.sums(to_middle));
-    const Operands level_keys = decayed(keys, factors);
+    add_level(chunk, decayed(keys, factors), decayed(queries, factors), owns);
+  }
+
+  template <class Owns>
+  static void add_level(IntraChunk& chunk, const Operands& level_keys, const Operands& level_queries, Owns owns) {
     const auto add = [&](Square& pairs, const Operands& later) {
       Square level{};
       add_pairs(level, later, level_keys);
@@ -150,7 +152,7 @@ struct ChannelTile {
       });
     };
     add(chunk.key_pairs, level_keys);
-    if constexpr (Config::kOutputs) add(chunk.query_pairs, decayed(queries, factors));
+    if constexpr (Config::kOutputs) add(chunk.query_pairs, level_queries);
   }
 };
 
@@ -164,14 +166,16 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
     const int later_tokens = tokens - Square::column_of(2 * half);
     existing[half] = unhoisted(later_tokens > 1 ? -1 : later_tokens == 1 ? 0xFFFF : 0);
   }
-  const u32 up_to_own = quadrant_where(lane_index(), [](u32 token, u32 other) { return other <= token; });
+  const u32 up_to_own =
+      ones_where(Square::column_of(0) <= Square::row_of(0), Square::column_of(1) <= Square::row_of(0));
+  const Activator<Config, Tiles> activator(tiles);
   IntraChunk chunk;
 #pragma unroll 1
   for (int column = 0; column < Config::kHeadDim; column += 16) {
     ChannelTile<Config, Tiles> tile{tiles, column, LogDecays::read<Config>(tiles, column, rate, existing),
-                                    activated<Config, Tiles::kTerms>(tiles.raw_keys(), column, Config::kHeadDim)};
+                                    activator.keys(column)};
     if constexpr (Config::kOutputs) {
-      tile.queries = activated<Config, Tiles::kTerms>(tiles.raw_queries(), column, 0);
+      tile.queries = activator.queries(column);
       tile.queries.for_each([&](float query, int half, int) {
         chunk.query_squares[half] = fmaf(query, query, chunk.query_squares[half]);
       });

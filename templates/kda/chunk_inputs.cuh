@@ -55,9 +55,9 @@ class ChunkLoader {
   }
 
   TokenScalars load_scalars() const {
-    const int token = first_ + lane_index() % kChunkTokens;
-    if (token >= run_.sequence.length) return {};
-    return {true, read_beta<Config>(run_.params, run_.sequence.first_token + token, run_.value_head),
+    const int own = first_ + lane_index() % kChunkTokens;
+    const int token = clamped(own, 0, run_.sequence.length - 1);
+    return {token == own, read_beta<Config>(run_.params, run_.sequence.first_token + token, run_.value_head),
             Config::kDecayByHead ? read_gate<Config>(run_.row(run_.params.g, token)) : 0};
   }
 
@@ -72,13 +72,19 @@ class ChunkLoader {
     prefetch_rows<1>(params.beta, run_.value_head);
   }
 
+  // A prefetch need not bring more than the sector that it names, so this names each.
   template <int kRowBytes>
   void prefetch_rows(const HeadTensor& tensor, int head, int first_byte = 0) const {
-    const int token = smaller(first_ + lane_index() / 2, run_.sequence.length - 1);
-    const u64 row = tensor.at(run_.sequence.first_token + token, head) + first_byte;
-    const u64 own = row + (kRowBytes > kCacheLineBytes ? lane_index() % 2 * kCacheLineBytes : 0);
+    constexpr int kSectorBytes = 32;
+    constexpr int kRowLanes = clamped(kRowBytes / kSectorBytes, 2, 4);
+    const int lane = lane_index();
 #pragma unroll
-    for (int byte = 0; byte < kRowBytes; byte += 2 * kCacheLineBytes) prefetch_to_l2(own + byte);
+    for (int step = 0; step < kChunkTokens; step += kWarpSize / kRowLanes) {
+      const int token = run_.sequence.first_token + smaller(first_ + step + lane / kRowLanes, run_.sequence.length - 1);
+      const u64 own = tensor.at(token, head) + first_byte + lane % kRowLanes * kSectorBytes % kRowBytes;
+#pragma unroll
+      for (int byte = 0; byte < kRowBytes; byte += kRowLanes * kSectorBytes) prefetch_to_l2(own + byte);
+    }
   }
 
  private:
@@ -150,50 +156,80 @@ class ChunkLoader {
   int first_;
 };
 
-// A depthwise convolution is a sum over the taps of (the tile, shifted by the tap) x (a diagonal matrix of weights).
-// The tensor cores do that exactly, in a quarter of the instructions that unpacking and multiplying would take. The
-// depth of one MMA is two taps of eight channels.
-template <class Config, class Window>
-Square convolved(Window raw, int column, int first_weight) {
-  const u32 lane = threadIdx.x % kWarpSize;
-  const u32 channel = lane / kQuadSize;
-  const bool on_diagonal = lane % kQuadSize == channel / 2;
-  const u32 pick_first = !on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4410 : 0x1044;
-  const u32 pick_second = !on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4432 : 0x3244;
-  Square sum{};
+// Reads raw q, k or v, 16 channels at a time, through the convolution and its SiLU if the spec has one. Make it before
+// the loop over channels: it holds what depends on the lane alone, which the optimiser would work out in each pass.
+template <class Config, class Tiles>
+class Activator {
+ public:
+  explicit Activator(Tiles tiles) : tiles_(tiles) {
+    if constexpr (Config::kConvWidth != 0) {
+      const int lane = lane_index();
+      const int channel = lane / kQuadSize;
+      const bool on_diagonal = lane % kQuadSize == channel / 2;
+      picks_[0] = unhoisted(!on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4410 : 0x1044);
+      picks_[1] = unhoisted(!on_diagonal ? 0x4444 : channel % 2 == 0 ? 0x4432 : 0x3244);
+      taps_ = unhoisted(__cvta_generic_to_shared(&HeadWeights<Config>::of_block().taps[channel]));
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto& taps = HeadWeights<Config>::of_block().taps[first_weight + column + 8 * half + channel];
-    const u64 weights = reinterpret_cast<const u64&>(taps);
-#pragma unroll
-    for (int tap = 0; tap < kConvTaps; tap += 2) {
-      Fragment shifted;
-      ldmatrix(shifted, raw.at(lane % 16 + lane / 16 + tap, 0, column) ^ half * kVecBytes);
-      const u32 pair = static_cast<u32>(weights >> (16 * tap));
-      mma(typename Config::Element{}, sum.fragments[0][half], shifted, __byte_perm(pair, 0, pick_first),
-          __byte_perm(pair, 0, pick_second));
+      for (int pair = 0; pair < 2; ++pair) {
+        const int row = lane % 16 + lane / 16 + 2 * pair;
+        rows_[0][pair] = unhoisted(tiles.raw_keys().at(row, 0));
+        rows_[1][pair] = unhoisted(tiles.raw_queries().at(row, 0));
+      }
     }
   }
-  return sum;
-}
 
-// Sixteen channels of q, k or v, after the convolution and its SiLU if the spec has one.
-template <class Config, int kTerms, class Window>
-Square activated(Window raw, int column, int first_weight) {
-  if constexpr (Config::kConvWidth == 0) {
-    Fragment fragment;
-    raw.load_left(fragment, column);
-    return to_accumulator<typename Config::Element>(fragment);
-  } else {
-    Square values = convolved<Config>(raw, column, first_weight);
-    // x sigmoid(x) = x/2 (1 + tanh(x/2)) takes one special function in place of two. It errs by less than a bf16 term.
-    values.for_each([](float& value, int, int) {
-      const float half = value / 2;
-      value = kTerms == 1 ? fmaf(half, hardware_tanh(half), half) : silu(value);
-    });
-    return values;
+  Square queries(int column) const { return activated(tiles_.raw_queries(), rows_[1], column, 0); }
+  Square keys(int column) const { return activated(tiles_.raw_keys(), rows_[0], column, Config::kHeadDim); }
+  // `first_column` is that of the block's slice.
+  Square values(int column, int first_column) const {
+    return activated(tiles_.raw_values(), rows_[0], column, 2 * Config::kHeadDim + first_column);
   }
-}
+
+ private:
+  template <class Window>
+  Square activated(Window raw, const u32 (&rows)[2], int column, int first_weight) const {
+    if constexpr (Config::kConvWidth == 0) {
+      Fragment fragment;
+      raw.load_left(fragment, column);
+      return to_accumulator<typename Config::Element>(fragment);
+    } else {
+      Square values = convolved(raw.tile, rows, column, first_weight);
+      // x sigmoid(x) = x/2 (1 + tanh(x/2)) takes one special function in place of two, and errs about as bf16 does.
+      values.for_each([](float& value, int, int) {
+        const float half = value * (0.5F / HeadWeights<Config>::kTapScale);
+        value = Tiles::kTerms == 1 ? fmaf(half, hardware_tanh(half), half) : silu(2 * half);
+      });
+      return values;
+    }
+  }
+
+  // A depthwise convolution is a sum over the taps of (the tile, shifted by the tap) x (a diagonal matrix of weights).
+  // The tensor cores do that exactly, in a quarter of the instructions that unpacking and multiplying would take. The
+  // depth of one MMA is two taps of eight channels. The result is times kTapScale.
+  template <class Tile>
+  Square convolved(Tile tile, const u32 (&rows)[2], u32 column, int first_weight) const {
+    Square sum{};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Int2 taps = load_shared_ints(taps_ + (first_weight + column + 8 * half) * sizeof(Int2));
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        const u32 row = typename Tile::Cursor{rows[pair]}.step(0, column / kVecColumns) ^ half * kVecBytes;
+        Fragment shifted;
+        ldmatrix(shifted, row + (tile.address - tiles_.address));
+        const u32 weights = pair == 0 ? taps.x : taps.y;
+        mma(typename Config::Element{}, sum.fragments[0][half], shifted, picked_bytes(weights, picks_[0]),
+            picked_bytes(weights, picks_[1]));
+      }
+    }
+    return sum;
+  }
+
+  Tiles tiles_;
+  u32 rows_[2][2];  // that this lane reads for each pair of taps: of keys or values, and of queries
+  u32 picks_[2];    // put a tap's weight on the diagonal, or leave zeros
+  u32 taps_;
+};
 
 // tile_of(term) gives the window for each term.
 template <int kTerms, class TileOf>
@@ -205,13 +241,13 @@ template <class Config, class Tiles>
 void prepare_values(Tiles tiles, int first_column) {
   if constexpr (kPreparesValues<Config>) {
     constexpr int kTogether = 2;
+    const Activator<Config, Tiles> activator(tiles);
 #pragma unroll 1
     for (int column = 0; column < Tiles::kLayout.columns; column += 16 * kTogether) {
       Square values[kTogether];
 #pragma unroll
       for (int index = 0; index < kTogether; ++index) {
-        values[index] = activated<Config, Tiles::kTerms>(tiles.raw_values(), column + 16 * index,
-                                                         2 * Config::kHeadDim + first_column);
+        values[index] = activator.values(column + 16 * index, first_column);
       }
       __syncwarp();
 #pragma unroll

@@ -31,9 +31,10 @@ class ChunkWriter {
       for (int panel = 0; panel < kPanels; ++panel)
         vecs[panel] = load_shared_vec(tiles.values().at(step + own_row(), own_vec(), panel * kPanelColumns));
       if constexpr (kNormalises) normalise(vecs, step);
-      if (first_ + step + own_row() >= run_.sequence.length) continue;
+      if (first_ + step + own_row() < run_.sequence.length) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) store_global(out + panel * kPanelBytes, vecs[panel]);
+        for (int panel = 0; panel < kPanels; ++panel) store_global(out + panel * kPanelBytes, vecs[panel]);
+      }
     }
   }
 

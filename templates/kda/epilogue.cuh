@@ -8,13 +8,14 @@ namespace kg::kda {
 // The gated RMS norm of eight values of a row, given the whole row's sum of squares.
 template <class Config>
 void gated_norm(float (&values)[8], float squares, const Vec16& gate, int first_channel) {
-  const float scale = fast_rsqrt(squares / Config::kValueDim + Config::kNormEps);
+  const float rms = quick_sqrt(squares / Config::kValueDim + Config::kNormEps);
   float gates[8];
   to_floats<typename Config::Element>(gate, gates);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float factor = Config::kOutputNorm == OutputNorm::kSilu ? silu(gates[i]) : sigmoid(gates[i]);
-    values[i] *= scale * HeadWeights<Config>::of_block().norm_weight[first_channel + i] * factor;
+    const float sigmoid_over_rms = fast_reciprocal(fmaf(fast_exp2(-kLog2E * gates[i]), rms, rms));
+    const float factor = Config::kOutputNorm == OutputNorm::kSilu ? gates[i] * sigmoid_over_rms : sigmoid_over_rms;
+    values[i] *= HeadWeights<Config>::of_block().norm_weight[first_channel + i] * factor;
   }
 }
 

@@ -45,12 +45,13 @@ template <class Config, class Tiles>
 IntraChunk undecayed_pairs(Tiles tiles) {
   using Operands = Terms<Tiles::kTerms>;
   constexpr bool kAsTheyArrive = !kPreparesValues<Config> && Tiles::kTerms == 1;
-  const auto operand = [&](auto raw, int column, int first_weight) {
+  const Activator<Config, Tiles> activator(tiles);
+  const auto operand = [&](bool of_keys, int column) {
     Operands terms;
     if constexpr (kAsTheyArrive) {
-      raw.load_left(terms.fragments[0], column);
+      (of_keys ? tiles.raw_keys() : tiles.raw_queries()).load_left(terms.fragments[0], column);
     } else {
-      Square values = activated<Config, Tiles::kTerms>(raw, column, first_weight);
+      Square values = of_keys ? activator.keys(column) : activator.queries(column);
       terms = Operands::of(values);
     }
     return terms;
@@ -59,9 +60,9 @@ IntraChunk undecayed_pairs(Tiles tiles) {
   Square query_products{};
 #pragma unroll(kAsTheyArrive ? 4 : 1)
   for (int column = 0; column < Config::kHeadDim; column += 16) {
-    const Operands keys = operand(tiles.raw_keys(), column, Config::kHeadDim);
+    const Operands keys = operand(true, column);
     if constexpr (Config::kOutputs) {
-      const Operands queries = operand(tiles.raw_queries(), column, 0);
+      const Operands queries = operand(false, column);
       if constexpr (!kAsTheyArrive) {
         __syncwarp();
         store_terms(queries, [&](int term) { return tiles.queries(term); }, column);

@@ -79,15 +79,16 @@ bool prepare_chunk(const HeadRun<Config>& run, Tiles tiles, int first, const Tok
 template <class Config, RingLayout kRing>
 void produce(const HeadRun<Config>& run, int stage) {
   const float rate = decay_rate<Config>(run.params, run.value_head);
+  const int chunks = warp_uniform(run.chunks());
+  if (stage >= chunks) return;
   u32 phase = 0;
 #pragma unroll 1
   for (int turn = stage;; turn += kRing.stages) {
     const auto tiles = ChunkTiles<kRing.chunk>::in_stage(unhoisted(stage));
-    const bool has_chunk = turn < run.chunks();
+    const bool has_chunk = turn < chunks;
     const int first = run.first_of(turn);
     const ChunkLoader<Config> loader(run, first);
-    const TokenScalars token = has_chunk ? loader.load_scalars() : TokenScalars{};
-    if (turn == stage && !has_chunk) break;
+    const TokenScalars token = loader.load_scalars();
     ChunkWriter<Config> writer(run, run.first_of(larger(turn - kRing.stages, stage)));
     if (turn != stage) {
       tiles.empty().wait(phase);
@@ -101,11 +102,12 @@ void produce(const HeadRun<Config>& run, int stage) {
     const bool overshot = prepare_chunk(run, tiles, first, token, rate, [&] {
       if constexpr (ChunkWriter<Config>::kNormalises)
         loader.template prefetch_rows<2 * Config::kValueDim>(run.params.z, run.value_head);
-      if (turn + kRing.stages < run.chunks()) ChunkLoader<Config>(run, run.first_of(turn + kRing.stages)).prefetch();
+      if (turn + kRing.stages < chunks) ChunkLoader<Config>(run, run.first_of(turn + kRing.stages)).prefetch();
     });
     if (ChunkRing<Config, kRing>::kWatchesForOvershoot && overshot) store_shared(tiles.overshoot_mark(), 1U);
     if constexpr (Config::kWgmma) fence_proxy_async();
     tiles.full().arrive();
+    __syncwarp();  // or ptxas takes the whole loop for divergent
   }
 }
 

@@ -18,6 +18,12 @@ inline u32 pack_finite_fp16(float first, float second) {
   return pair;
 }
 
+// __byte_perm(word, 0, picks), without its masking of picks that are not constant.
+inline u32 picked_bytes(u32 word, u32 picks) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(picks));
+  return word;
+}
+
 // Two bf16 values times 2^kExponent.
 template <int kExponent>
 u32 scale_bf16_pair(u32 pair) {
