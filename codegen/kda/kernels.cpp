@@ -67,8 +67,8 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
       kg::kda::kSequenceBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
   const int stages = std::min(kernel.most_stages, (kernels.target.max_shared_bytes - static_bytes) / chunk.bytes());
   const bool lends = kernels.target.has_wgmma() && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
-  // Precise chunks go through mma.sync, which needs fewer registers, and their producers need more.
-  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers / chunk.terms() : 0};
+  // Precise chunks go through mma.sync, where the recurrence needs fewer registers, and their producers need more.
+  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers / (kernel.outputs ? chunk.terms() : 1) : 0};
 }
 
 // Writes a kg::kda::ChunkedConfig.
@@ -118,14 +118,12 @@ GeneratedKernel KdaKernels::fused() const {
                           .outputs = true});
 }
 
-// A summary fills half of an SM's registers. Sixteen warps fit only if the producers can lend some of theirs, and
-// precise chunks leave them none to spare.
+// A summary fills half of an SM's registers. Sixteen warps fit only if the producers can lend some of theirs.
 GeneratedKernel KdaKernels::summarise() const {
-  const bool lends = target.has_wgmma() && !may_overshoot(spec);
   const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
   return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
                           .consumers = kChunkWarps,
-                          .most_stages = lends ? 8 : 4,
+                          .most_stages = target.has_wgmma() ? 8 : 4,
                           .lent_registers = 40,
                           .outputs = false});
 }

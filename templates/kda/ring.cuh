@@ -155,9 +155,10 @@ bool run_ring(const HeadRun<Config>& run, Consume consume, AfterHalo after_halo)
   }
   __syncthreads();
   const bool stands = ChunkRing<Config, kRing>::was_precise_enough();
-  if (produces && lane_index() == 0) {
-    tiles.full().invalidate();
-    tiles.empty().invalidate();
+  if (thread_index() < kRing.stages) {
+    const auto used = ChunkTiles<kRing.chunk>::in_stage(thread_index());
+    used.full().invalidate();
+    used.empty().invalidate();
   }
   __syncthreads();
   return stands;
