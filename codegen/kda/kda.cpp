@@ -24,8 +24,11 @@ using std::int64_t;
 constexpr int64_t kLongestDecode = 4;
 
 // Costs, in the time that a block takes for one token. They only pick between right answers.
-constexpr int kSplitCost = 160;  // two launches, and filling and draining a block once more
-constexpr int kJoinCost = 7;     // for each part
+constexpr int kFixedSplitCost = 320;
+constexpr int kJoinCost = 16;  // for each part
+// In that time, DRAM gives each SM about this many bytes for each key and value channel of a block. Cards with less
+// bandwidth than an H100 also take longer over a token.
+constexpr double kDramBytesPerChannel = 4;
 
 // With no hint, a call of more tokens may hide a prompt that is worth two launches, even if they often find none.
 constexpr int64_t kMostTrustedTokens = 2048;
@@ -60,22 +63,36 @@ int slice_count(const KdaSpec& spec) {
 
 int sequence_blocks(const KdaSpec& spec) { return spec.num_v_heads * slice_count(spec); }
 
-// Tuning's route "spread" splits whatever can be.
-int split_cost(const Machine& machine) { return machine.choices.route == Route::kMultiKernel ? 0 : kSplitCost; }
-
 // Slots fill the GPU once, unless joining so many parts would take longer than running one.
 int split_slots(const KdaSpec& spec, const Machine& machine, int64_t tokens) {
-  const auto worth_joining = static_cast<int>(std::sqrt(static_cast<double>(tokens) / kJoinCost));
+  const auto worth_joining = static_cast<int>(std::sqrt(2.0 * static_cast<double>(tokens) / kJoinCost));
   return std::min(machine.sm_count / sequence_blocks(spec), worth_joining);
 }
 
+// A split reads the keys, values and gates twice, and on all SMs at once.
+kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int slots) {
+  if (machine.choices.route == Route::kMultiKernel) return {};
+  const double keys = 2.0 * spec.head_dim / spec.group_size();
+  const double values = 2.0 * spec.v_head_dim;
+  const int gates = spec.decay_by_head ? 0 : spec.head_dim * (spec.gate == KdaSpec::Gate::kGiven ? 4 : 2);
+  const double summary_bytes = keys + values + gates;
+  const double run_bytes = summary_bytes + keys + (spec.output_norm ? 2 : 1) * values;
+  const double bytes_per_head = kDramBytesPerChannel *
+                                (spec.head_dim + kg::kda::slice_columns(spec.head_dim, spec.v_head_dim)) *
+                                machine.sm_count / slots / spec.num_v_heads;
+  const auto eighths = [&](double bytes) {
+    return static_cast<int>(std::lround(8 * std::max(bytes / bytes_per_head, 1.0)));
+  };
+  return {kFixedSplitCost, eighths(run_bytes), eighths(summary_bytes)};
+}
+
 // Asks what the kernels will, of the longest sequence.
-bool split_pays(const Machine& machine, const BatchSizes& batch, int slots) {
+bool split_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch, int slots) {
   if (machine.choices.route == Route::kMultiKernel) return true;
-  const int64_t longest = batch.feared_longest();
-  const auto own_slots = static_cast<int>((longest * slots + batch.tokens / 2) / batch.tokens);
+  const auto longest = static_cast<int>(batch.feared_longest());
+  const auto own_slots = static_cast<int>((int64_t{longest} * slots + batch.tokens / 2) / batch.tokens);
   const auto even_share = static_cast<int>(batch.tokens / slots);
-  return kg::kda::Parts::of(static_cast<int>(longest), own_slots, even_share, kSplitCost).count > 1;
+  return kg::kda::Parts::of(longest, own_slots, even_share, split_costs(spec, machine, slots)).count > 1;
 }
 
 // Without a split, slots only start long sequences first. That matters if others would have to wait for an SM.
@@ -180,7 +197,7 @@ class Kda final : public Implementation {
     }
 
     int slots = usable_slots(machine, batch.tokens);
-    if (slots != 0 && split_pays(machine, batch, slots)) {
+    if (slots != 0 && split_pays(spec, machine, batch, slots)) {
       block = split_launches(machine, slots, argument);
     } else {
       slots = argument.params().part_slots = ordering_slots(spec, machine, batch);
@@ -207,7 +224,8 @@ class Kda final : public Implementation {
  private:
   // 0 if no call of up to so many tokens can split a sequence.
   int usable_slots(const Machine& machine, int64_t tokens) const {
-    if (!summarise_ || machine.choices.route == Route::kFused || tokens <= split_cost(machine)) return 0;
+    const Route route = machine.choices.route;
+    if (!summarise_ || route == Route::kFused || (route == Route::kPlanned && tokens <= kFixedSplitCost)) return 0;
     const int slots = split_slots(kernels_.spec, machine, tokens);
     return slots > 1 ? slots : 0;
   }
@@ -220,7 +238,7 @@ class Kda final : public Implementation {
   LaunchBlock split_launches(const Machine& machine, int slots, KdaArgument& argument) const {
     const KdaSpec& spec = kernels_.spec;
     argument.params().part_slots = slots;
-    argument.params().split_cost = split_cost(machine);
+    argument.params().split_costs = split_costs(spec, machine, slots);
     argument.params().scan_tiles = join_tiles(machine);
     argument.bind_workspace(argument.params().parts, 0);
     const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(machine));

@@ -86,7 +86,7 @@ void join_sequence(const Params& params, const Placement<Config>& placement, int
   using Stored = typename Config::StateElement;
   using Rows = SummaryRows<Config>;
   const int tiles = params.scan_tiles;
-  const int segments_per_part = placement.parts.second_segment(0, params.split_cost) != 0 ? 2 : 1;
+  const int segments_per_part = placement.parts.second_segment(0, params.split_costs) != 0 ? 2 : 1;
   const int segments = (placement.parts.count - 1) * segments_per_part;
   const auto summary = [&](int segment) {
     return Rows::of(params, placement.first_slot + (segment >> (segments_per_part - 1)), value_head,

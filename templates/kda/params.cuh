@@ -21,6 +21,15 @@ struct StateTensor {
   }
 };
 
+// What splitting a sequence costs, in the time that a lone block takes for one token. They are integers so that every
+// kernel decides alike.
+struct SplitCosts {
+  int fixed;  // two launches, and filling and draining a block once more
+  // Of one token, in eighths, when every slot is busy and DRAM may set the pace.
+  int run_eighths;
+  int summary_eighths;
+};
+
 struct Params {
   HeadTensor q;
   HeadTensor k;
@@ -41,12 +50,12 @@ struct Params {
   u64 has_state;  // 0 if every sequence has one
   u64 parts;      // in the workspace, by slot and value head; 0 if no sequence may be split
   Audit audit;
+  SplitCosts split_costs;
   int sequence_count;
   int token_count;
   int slot_count;
   int draft_width;
   int part_slots;  // of each value head, at the start of the grid
-  int split_cost;  // what splitting a sequence adds, in the time of one token
   int scan_tiles;  // of 16 value channels, in a block of kda_join
   int beta_is_fp32;
 };

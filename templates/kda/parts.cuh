@@ -20,25 +20,25 @@ struct Parts {
 
   // Cuts a sequence into at most as many parts as it has slots, if that pays. `even_share` is the tokens that each slot
   // has to run anyway.
-  static constexpr Parts of(int length, int slots, int even_share, int split_cost) {
-    const int most = smaller(slots, length / larger(split_cost / 2, kChunkTokens));
+  static constexpr Parts of(int length, int slots, int even_share, SplitCosts costs) {
+    const int most = smaller(slots, length / larger(costs.fixed / 4, kChunkTokens));
     if (most < 2) return {1, length};
     const int tokens = ceil_div(ceil_div(length, kChunkTokens), most) * kChunkTokens;
-    // A token costs about as much to summarise as to run.
-    const int saved = length - larger(tokens, even_share) - (tokens - tokens / most);
-    return saved > split_cost ? Parts{ceil_div(length, tokens), tokens} : Parts{1, length};
+    const i64 eighths =
+        i64{larger(tokens, even_share)} * costs.run_eighths + i64{tokens - tokens / most} * costs.summary_eighths;
+    return costs.fixed + eighths / 8 < length ? Parts{ceil_div(length, tokens), tokens} : Parts{1, length};
   }
 
   // The last part needs no summary, which would leave its slot idle. So where it pays, every other part has two
   // *segments*, whose lengths pair up to the same sum for each slot. These are the tokens of the second.
-  constexpr int second_segment(int part, int split_cost) const {
+  constexpr int second_segment(int part, SplitCosts costs) const {
     const int step = tokens / count / kChunkTokens * kChunkTokens;
-    return step > split_cost ? (part + 1) * step : 0;
+    return step > costs.fixed / 2 ? (part + 1) * step : 0;
   }
 
-  constexpr Span segment(int part, int index, int split_cost) const {
+  constexpr Span segment(int part, int index, SplitCosts costs) const {
     const int end = (part + 1) * tokens;
-    const int middle = end - second_segment(part, split_cost);
+    const int middle = end - second_segment(part, costs);
     return index == 0 ? Span{end - tokens, middle} : Span{middle, end};
   }
 };

@@ -28,7 +28,7 @@ struct Placement {
     if (slots.empty()) return {sequence, slot, {}};
     const bool may_split = params.parts != 0 && sequence.start_slot != kNoSlot;
     return {sequence, slots.begin,
-            Parts::of(sequence.length, may_split ? slots.size() : 1, scale.even_share(), params.split_cost)};
+            Parts::of(sequence.length, may_split ? slots.size() : 1, scale.even_share(), params.split_costs)};
   }
 
   static bool has_slots(const Params& params, const Sequence<Config>& sequence) {

@@ -116,7 +116,7 @@ void summarise(const Params& params) {
   const int part = smaller(own_part, last_part - 1);
   if (part < 0 || own_part > (in_first_wave ? last_part : last_part - 2)) return;
   const int segment = in_first_wave && part == own_part ? 0 : 1;
-  auto tokens = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_cost));
+  auto tokens = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_costs));
   if (tokens.length == 0) return;
   tokens.part_slot = placement.first_slot + part;
 
@@ -124,7 +124,7 @@ void summarise(const Params& params) {
   const auto consume = [&](auto ring) {
     SummaryTile<Config> tile;
 #pragma unroll 1
-    for (int left = run.chunks(); left > 0; --left) {
+    for (int left = warp_uniform(run.chunks()); left > 0; --left) {
       const auto chunk = ring.wait();
       if (tile.has_this_warp()) tile.prepend(chunk);
       ring.release();

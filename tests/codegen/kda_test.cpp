@@ -147,6 +147,7 @@ TEST(KdaPlan, SplitsOnlyWhereALongSequenceCouldLeaveSmsIdle) {
   EXPECT_TRUE(splits(16, 2048, 64, 0));
   EXPECT_FALSE(splits(16, 8192 + 63, 64, 256));
   EXPECT_FALSE(splits(16, 16384, 8, 2048));
+  EXPECT_FALSE(splits(16, 4096, 4, 1024));  // since DRAM would bound the parts
   EXPECT_FALSE(splits(16, 200, 1, 0));
   EXPECT_FALSE(splits(96, 8192, 1, 0));
 }

@@ -190,7 +190,7 @@ TEST_F(KdaWork, ALongPromptAmongDecodesIsSplitWithNoHint) {
   constexpr int kHeads = 2;
   constexpr int kParts = 4;
   constexpr int kJoinSlices = 4;
-  const sim::Counters work = work_of("batch=7,q=1+q=600+batch=3,q=1");
+  const sim::Counters work = work_of("batch=7,q=1+q=900+batch=3,q=1");
   EXPECT_EQ(work.launches, 3);
   EXPECT_EQ(work.mma_blocks, kHeads * (kParts - 1 + kJoinSlices + kParts + 10));
 }
