@@ -3,7 +3,9 @@
 # Clang 21 and later leave vptr out of `undefined`.
 set(KERNELGEN_SANITIZERS -fsanitize=address,undefined,vptr)
 add_compile_options(${KERNELGEN_SANITIZERS} -fno-sanitize-recover=all -g1 -fno-omit-frame-pointer)
-add_compile_definitions(_GLIBCXX_ASSERTIONS)
+# With line tables, a section for each function makes Clang half as slow again.
+add_compile_options(-fno-function-sections -fno-data-sections)
+add_compile_definitions(_GLIBCXX_ASSERTIONS KERNELGEN_SANITIZED)
 add_link_options(${KERNELGEN_SANITIZERS})
 
 # Optimising instrumented code takes longer than the tests take to run. Only GCC's -Og costs nothing.

@@ -59,6 +59,8 @@ EVERY_OPERATOR = [
     {"op": "dsa_gather", "page_size": 12},
     {"op": "dsa_slots", "page_size": 12, "page_stride": 36},
 ]
+# These compile the same sources as sm_100 or sm_120, so one operator stands for all.
+SIBLING_TARGETS = {"sm_103", "sm_110", "sm_121"}
 
 
 class Kernel(NamedTuple):
@@ -206,7 +208,7 @@ class DependencyWait(unittest.TestCase):
 
     def test_no_global_access_precedes_it(self):
         for target in targets_that_launch_early():
-            for spec in EVERY_OPERATOR:
+            for spec in EVERY_OPERATOR[:1] if target in SIBLING_TARGETS else EVERY_OPERATOR:
                 for name, kernel in compiled(spec, target).items():
                     with self.subTest(name, target=target, spec=spec):
                         code = code_of(kernel, with_registers=False)

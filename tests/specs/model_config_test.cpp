@@ -461,7 +461,7 @@ class Mutator {
 };
 
 TEST(ModelConfig, AnyMutatedConfigGivesSpecsOrARefusal) {
-  constexpr int kRounds = 3000;
+  constexpr int kRounds = random_rounds(3000);
   Mutator mutator;
   int refused = 0;
   for (int round = 0; round < kRounds; ++round) {

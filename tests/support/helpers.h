@@ -13,6 +13,15 @@
 
 namespace kernelgen {
 
+// A long random test runs ten times slower under the sanitizers, so there it stops after a fifth of its rounds.
+constexpr int random_rounds(int rounds) {
+#ifdef KERNELGEN_SANITIZED
+  return rounds / 5;
+#else
+  return rounds;
+#endif
+}
+
 class TemporaryFolder {
  public:
   TemporaryFolder() {

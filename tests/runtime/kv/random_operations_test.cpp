@@ -246,13 +246,14 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<bool>
 
 TEST_P(RandomOperations, AgreeWithAPlainModel) {
   if (!tapped().driver->is_simulator()) GTEST_SKIP() << "it reads millions of values one by one";
-  for (int operation = 0; operation < 10'000; ++operation) {
+  constexpr int kOperations = random_rounds(10'000);
+  for (int operation = 0; operation < kOperations; ++operation) {
     perform_one();
     ASSERT_FALSE(HasFailure()) << "at operation " << operation;
   }
   clear();
   for (const char* event : {"commit", "abandon", "sharing", "refused rewind", "driver failure", "budget spent"}) {
-    EXPECT_GT(seen_[event], 50) << event;
+    EXPECT_GT(seen_[event], kOperations / 200) << event;
   }
 }
 
