@@ -64,15 +64,15 @@ bool hopper_splits(const AttentionSpec& spec, const sm90::Params& params, int ti
   return params.split_rule.splits({keys_of(0, tile_rows), keys_of(rows - tile_rows, rows), keys_of(0, rows)});
 }
 
-// How a kernel of attention or MLA divides the batch, for tools/estimate.
+// How a kernel of attention divides the batch, for tools/estimate.
 Json division_json(const TunedSpec& tuned, const Machine& machine, const CallView& call, const KernelLaunch& launch,
                    const std::vector<Run>& runs) {
   const auto* const attention = std::get_if<AttentionSpec>(&tuned.spec().op);
-  if (attention == nullptr && !std::holds_alternative<MlaSpec>(tuned.spec().op)) return {};
+  if (attention == nullptr) return {};
   // Every argument starts with attention's Params.
   sm90::Params params{};
   std::memcpy(&params, launch.argument.bytes.data(), std::min(sizeof(params), launch.argument.bytes.size()));
-  const bool is_hopper = attention != nullptr && launch.argument.bytes.size() == sizeof(params);
+  const bool is_hopper = launch.argument.bytes.size() == sizeof(params);
   std::vector<bool> splits;
   for (const Run& run : runs) {
     const auto tile_rows = [&] {
@@ -90,6 +90,42 @@ Json division_json(const TunedSpec& tuned, const Machine& machine, const CallVie
           {"partials_in_flight", kg::attention::kPartialsInFlight},
           {"partial_blocks", is_hopper ? kg::attention::kPrefillPartialBlocks : 1},
           {"prefill_splits", splits}};
+}
+
+Json tensors_json(const Signature& signature, const CallShape& shape) {
+  Json tensors = Json::object();
+  for (std::size_t index = 0; index < signature.size(); ++index) {
+    const TensorLayout& layout = shape.tensors[index];
+    if (!layout.given()) continue;
+    tensors[std::string(signature[index].name)] = {
+        {"sizes", std::vector(layout.sizes.begin(), layout.sizes.begin() + layout.rank)},
+        {"bytes", layout.byte_span().end}};
+  }
+  return tensors;
+}
+
+// With this, tools/estimate runs a kernel's machine code, and so needs no model of how it divides the work.
+Json argument_json(const Signature& signature, const PackedArgument& argument) {
+  const auto name_of = [&](std::uint32_t source) -> std::string {
+    if (source < signature.size()) return std::string(signature[source].name);
+    return source == kWorkspaceSource ? "workspace" : "faults";
+  };
+  std::string hex;
+  for (const unsigned char byte : argument.bytes) hex += formatted("{:02x}", byte);
+  Json addresses = Json::array();
+  for (const auto& [offset, source, addend] : argument.relocations) {
+    addresses.push_back({{"offset", offset}, {"tensor", name_of(source)}, {"addend", addend}});
+  }
+  Json maps = Json::array();
+  for (const auto& [offset, source, map] : argument.maps) {
+    std::vector<std::int64_t> strides(map.byte_strides.begin(), map.byte_strides.begin() + map.rank);
+    strides.front() = map.element_bytes;
+    maps.push_back({{"offset", offset},
+                    {"tensor", name_of(source)},
+                    {"byte_strides", strides},
+                    {"box", std::vector(map.box.begin(), map.box.begin() + map.rank)}});
+  }
+  return {{"hex", hex}, {"addresses", addresses}, {"maps", maps}};
 }
 
 }  // namespace
@@ -125,11 +161,13 @@ Report plan_command(const CommonOptions& common, const PlanOptions& options) {
                           {"key", kernel_key(kernel.source, *placement.target).hex()},
                           {"blocks", launch.blocks},
                           {"threads", kernel.threads},
+                          {"argument", argument_json(spec.signature, launch.argument)},
                           {"division", division_json(*tuned, machine, call, launch, runs)}});
     }
     if (launches.empty()) table.add({text, "none"});
     results.push_back({{"shape", text},
                        {"sequences", sequences},
+                       {"tensors", tensors_json(spec.signature, shape)},
                        {"workspace_bytes", block.workspace_bytes},
                        {"launches", launches}});
   }

@@ -5,7 +5,7 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from estimator.cards import PARTITIONS, WARP_SIZE, Card, Fit
 from estimator.l2 import Read, missed_keys
@@ -18,6 +18,23 @@ LATENCY = "start and end"
 LAUNCHES = "launches"
 
 read_once = functools.cache(read_cached)
+
+
+class Line(TypedDict):
+    """What a mean warp does at a line of the source."""
+
+    source: str
+    instructions: float
+    cycles: Mapping[str, float]  # by activity
+
+
+class Role(TypedDict):
+    """Neighbouring warps that run much the same code."""
+
+    name: str
+    instructions: float
+    cycles: Mapping[str, float]
+    lines: Sequence[Line]  # the longest first
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,8 @@ class LaunchEstimate:
     bytes_in_flight: int | None = None  # for each SM
     uses_wgmma: bool = False
     pass_cycles: Mapping[str, float] = field(default_factory=dict)  # for one pass of each block on an SM
+    traced_blocks: int = 0
+    roles: Sequence[Role] = ()  # of the traced block that counts most
 
 
 @dataclass(frozen=True)
@@ -265,5 +284,9 @@ def estimate(shape: str, launches: Sequence[Launch], useful: Useful, card: Card,
         estimate_tiled(launch, card, fit) if isinstance(launch, TiledLaunch) else estimate_helper(launch, card, fit)
         for launch in launches
     ]
+    return with_roofline(shape, estimates, useful, card)
+
+
+def with_roofline(shape: str, estimates: Sequence[LaunchEstimate], useful: Useful, card: Card) -> Estimate:
     tensor_us = useful.flops / (card.tensor_flops * card.sms * card.megahertz)
     return Estimate(shape, estimates, tensor_us, useful.bytes / card.dram_bytes_per_us)

@@ -11,7 +11,8 @@ from pathlib import Path
 from estimator import calibration, report, sweep
 from estimator.cards import CARDS, Fit, card_for
 from estimator.errors import EstimateError
-from estimator.program import DEFAULT_PROGRAM, Operator, estimate_call
+from estimator.program import Operator, estimate_call
+from estimator.tracing import DEFAULT_PROGRAM
 
 EPILOG = "`estimate sweep` checks many serving shapes, and `estimate calibrate` fits the constants. Both take --help."
 SMALL_MODELS = ("llama3-8b", "llama3-70b-tp8")
@@ -42,6 +43,7 @@ def estimate_command(arguments: Sequence[str]) -> int:
     parser.add_argument("--table-pages", type=positive, metavar="N", help="the least width of block_table")
     parser.add_argument("--arch", help="the target (default: the card's)")
     parser.add_argument("--sm-count", type=positive, metavar="N", help="the SMs (default: the card's)")
+    parser.add_argument("--lines", type=positive, default=0, metavar="N", help="a traced role's N longest source lines")
     options = parser.parse_args(arguments)
     card = card_for(options.card, options.arch)
     card = replace(card, sms=options.sm_count or card.sms)
@@ -56,7 +58,7 @@ def estimate_command(arguments: Sequence[str]) -> int:
         facts = {"estimated": True, "card": card.name, "arch": operator.arch, "sms": card.sms}
         print(json.dumps(facts | {"results": [each.json() for each in estimates]}, indent=1))
     else:
-        print(report.heading(card), *map(report.text_of, estimates), sep="\n\n")
+        print(report.heading(card), *(report.text_of(each, options.lines) for each in estimates), sep="\n\n")
     return 0
 
 

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from estimator.bounds import Estimate, estimate
+from estimator.bounds import Estimate, estimate, with_roofline
 from estimator.cards import Card, Fit
 from estimator.errors import EstimateError
 from estimator.ops import model_for
-from estimator.work import Call, Kernel, Lengths, PlannedLaunch
-
-DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build/bin/kernelgen"
+from estimator.tracing import DEFAULT_PROGRAM, trace_call
+from estimator.work import Call, Kernel, Lengths, Model, PlannedLaunch, TracedModel
 
 
 class Operator:
@@ -59,13 +58,20 @@ class Operator:
         flags = ["--sm-count", str(self.card.sms), *(f"--shape={shape}" for shape in shapes)]
         flags += ["--hints"] * hints + [f"--table-pages={table_pages}"] * (table_pages is not None)
         report = self.run("plan", *flags)
-        model_for(report["spec"]).check(report["spec"])
+        if isinstance(model := model_for(report["spec"]), Model):
+            model.check(report["spec"])
         return [
             Call(
                 report["spec"],
                 plan["shape"],
                 [Lengths(run["q"], run["kv"]) for run in plan["sequences"] for _ in range(run["batch"])],
-                [PlannedLaunch(self.kernel(each), each["blocks"], each["division"]) for each in plan["launches"]],
+                [
+                    PlannedLaunch(self.kernel(each), each["blocks"], each["division"], each["argument"])
+                    for each in plan["launches"]
+                ],
+                plan["tensors"],
+                plan["workspace_bytes"],
+                self.program,
             )
             for plan in report["results"]
         ]
@@ -73,4 +79,6 @@ class Operator:
 
 def estimate_call(call: Call, card: Card, fit: Fit) -> Estimate:
     model = model_for(call.spec)
+    if isinstance(model, TracedModel):
+        return with_roofline(call.shape, trace_call(call, model, card, fit), model.useful(call), card)
     return estimate(call.shape, model.launches(call), model.useful(call), card, fit)

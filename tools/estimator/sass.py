@@ -15,6 +15,9 @@ from estimator.errors import EstimateError
 VENV = Path(__file__).resolve().parents[2] / ".deps/venv"
 STATEMENT = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(@!?\w+)?\s*([\w.]+)\s*(.*?)\s*;")
 UPPER_WORD = re.compile(r"\s*/\* 0x([0-9a-f]{16}) \*/")
+SOURCE = re.compile(r'\s*//## File "(?:/kernelgen/)?([^"]+)", line (\d+)')
+# The folders whose lines say less than those that they are inlined at.
+PRIMITIVES = re.compile(r"(common|formats|sm\d+)/")
 SCOREBOARDS = 6
 
 Edges = Mapping[int, Sequence[int]]
@@ -28,6 +31,7 @@ class Instruction(NamedTuple):
     writes: int | None = None  # the scoreboard that is held until the result arrives
     reads: int | None = None  # the one that is held until the operands are read
     waits: tuple[int, ...] = ()
+    source: str = ""  # a file and a line, if the listing has them
 
     @property
     def name(self) -> str:
@@ -51,18 +55,38 @@ def find_nvdisasm() -> Path:
     return Path(found)
 
 
-def disassemble(cubin: Path) -> str:
+def disassemble(cubin: Path, *flags: str) -> str:
     command: list[str | Path] = [
         find_nvdisasm(),
         "--print-code",
         "--print-instruction-encoding",
         "--no-dataflow",
+        *flags,
         cubin,
     ]
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
     if ended.returncode != 0:
         raise EstimateError(f"nvdisasm cannot read {cubin}: {ended.stderr.strip()}")
     return ended.stdout
+
+
+def read_listing(listing: str) -> tuple[list[Instruction], dict[str, int]]:
+    """The instructions, and the positions of the labels."""
+    instructions: list[Instruction] = []
+    labels = {}
+    source = ""
+    inlined: list[str] = []  # the innermost first
+    for line in listing.splitlines():
+        if label := re.match(r"([.$\w]+):", line):
+            labels[label[1]] = len(instructions)
+        elif statement := STATEMENT.match(line):
+            source, inlined = next((each for each in inlined if not PRIMITIVES.match(each)), source), []
+            instructions.append(Instruction(statement[2], statement[3], statement[1], source=source))
+        elif word := UPPER_WORD.match(line):
+            instructions[-1] = instructions[-1].with_control(int(word[1], 16))
+        elif place := SOURCE.match(line):
+            inlined.append(f"{place[1]}:{place[2]}")
+    return instructions, labels
 
 
 def reachable(edges: Edges, starts: Sequence[int], avoided: int | None = None) -> set[int]:
@@ -99,15 +123,7 @@ class Code:
     """Instructions go by their positions, and loops by those of their heads."""
 
     def __init__(self, listing: str) -> None:
-        self.instructions: list[Instruction] = []
-        labels = {}
-        for line in listing.splitlines():
-            if label := re.match(r"(\.L\w+):", line):
-                labels[label[1]] = len(self.instructions)
-            elif statement := STATEMENT.match(line):
-                self.instructions.append(Instruction(statement[2], statement[3], statement[1]))
-            elif word := UPPER_WORD.match(line):
-                self.instructions[-1] = self.instructions[-1].with_control(int(word[1], 16))
+        self.instructions, labels = read_listing(listing)
         self.edges = {index: self.successors(index, labels) for index in range(len(self.instructions))}
         self.loops = natural_loops(self.edges)
         self.forward = {index: self.forward_successors(index) for index in self.edges}

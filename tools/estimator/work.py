@@ -1,7 +1,9 @@
 """The terms in which an operator's model says what each launch does at a shape."""
 
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +30,8 @@ class Kernel:
 class PlannedLaunch(NamedTuple):
     kernel: Kernel
     blocks: int
-    division: Mapping[str, Any]  # as `kernelgen plan` gives it
+    division: Mapping[str, Any]  # these two are as `kernelgen plan` gives them
+    argument: Mapping[str, Any]
 
 
 class Call(NamedTuple):
@@ -36,6 +39,9 @@ class Call(NamedTuple):
     shape: str
     batch: Sequence[Lengths]
     launches: Sequence[PlannedLaunch]
+    tensors: Mapping[str, Mapping[str, Any]]  # the sizes and bytes of each
+    workspace_bytes: int
+    program: Path  # that planned it
 
 
 class Visit(NamedTuple):
@@ -92,8 +98,26 @@ class Useful(NamedTuple):
 
 
 class Model(NamedTuple):
-    """What a file in ops/ defines."""
+    """A file in ops/ defines this or a TracedModel. This one says what each block does, so it is quick at any size."""
 
     check: Callable[[Spec], None]  # refuses a spec that the model would get wrong
     launches: Callable[[Call], Sequence[Launch]]
     useful: Callable[[Call], Useful]
+
+
+class TracedModel(NamedTuple):
+    """This one leaves that to the machine code, and only gives it a call's tensors."""
+
+    metadata: Callable[[Call], Mapping[str, bytes]]  # the other tensors hold zeros
+    # What a launch takes from DRAM if it reads all that it needs of a tensor, where that is not the tensor's size. The
+    # second argument is the size of L2.
+    dram_bytes: Callable[[Call, int], Mapping[str, float]]
+    useful: Callable[[Call], Useful]
+
+
+def int32s(values: Iterable[int]) -> bytes:
+    return array("i", values).tobytes()
+
+
+def query_offsets(batch: Sequence[Lengths]) -> bytes:
+    return int32s(accumulate((lengths.q for lengths in batch), initial=0))

@@ -1,44 +1,88 @@
-"""MLA, which has attention's schedulers, with one KV head whose keys are its values too."""
+"""MLA, dense or sparse. Sequences share no pages, and a token lists positions that are spread evenly and in no order."""
 
-from dataclasses import replace
+import functools
+import random
+from collections import Counter
+from collections.abc import Iterator
 
-from estimator.cards import PARTITIONS, WARP_SIZE
-from estimator.errors import EstimateError
-from estimator.ops import attention
-from estimator.profiles import Tiles
-from estimator.schedules import Heads, Tiling
-from estimator.work import Call, Kernel, Launch, Model, Spec, TiledLaunch
-
-FP8_SCALE_GROUP = 128
+from estimator.schedules import Heads, ceil_div
+from estimator.work import Call, Lengths, TracedModel, Useful, int32s, query_offsets
 
 
-def check(spec: Spec) -> None:
-    if spec.get("topk"):
-        raise EstimateError("the model of mla does not cover topk")
+def heads_of(call: Call) -> Heads:
+    """There is one KV head, whose keys are its values too."""
+    spec, cache = call.spec, call.tensors["kv_cache"]
+    token_bytes = cache["bytes"] // max(cache["sizes"][0] * spec["page_size"], 1)
+    return Heads(1, spec["num_heads"], spec["kv_lora_rank"] + spec["rope_dim"], spec["kv_lora_rank"], token_bytes)
 
 
-def heads_of(spec: Spec) -> Heads:
-    rank, rope = spec["kv_lora_rank"], spec["rope_dim"]
-    latent_bytes = rank + 4 * (rank // FP8_SCALE_GROUP) if spec["kv_dtype"] == "fp8_block" else 2 * rank
-    return Heads(1, spec["num_heads"], rank + rope, rank, latent_bytes + 2 * rope)
+def visible_keys(lengths: Lengths) -> Iterator[int]:
+    """Of each token."""
+    return (max(count, 0) for count in range(lengths.kv - lengths.q + 1, lengths.kv + 1))
 
 
-def tiles_of(tiling: Tiling, kernel: Kernel) -> Tiles:
-    tiles = attention.tiles_of(tiling, kernel)
-    return tiles._replace(
-        loader_warps=kernel.threads // WARP_SIZE - tiles.warps,
-        dequantised_bytes=2 * tiling.keys * tiling.heads.value_dim if tiles.dequantised_bytes else 0,
+def block_table(call: Call) -> bytes:
+    width, first, rows = call.tensors["block_table"]["sizes"][1], 0, []
+    for _, kv in call.batch:
+        pages = ceil_div(kv, call.spec["page_size"])
+        rows.append(int32s(range(first, first + pages)).ljust(4 * width, b"\0"))
+        first += pages
+    return b"".join(rows)
+
+
+def indices(call: Call) -> bytes:
+    topk = call.spec["topk"]
+    in_order = int32s(range(topk))
+
+    @functools.cache
+    def spread(keys: int) -> bytes:
+        return int32s(random.Random(0).sample(range(keys), topk))
+
+    # Tokens share lists, since it would take longer to make one for each than to trace them.
+    return b"".join(
+        in_order[: 4 * keys].ljust(4 * topk, b"\xff") if keys < topk else spread(keys - keys % topk)
+        for lengths in call.batch
+        for keys in visible_keys(lengths)
     )
 
 
-def launches(call: Call) -> list[Launch]:
-    """On Hopper one warpgroup computes all the scores, and two share the product with the values."""
-    heads = heads_of(call.spec)
-    busy_warps = PARTITIONS * (heads.head_dim + heads.value_dim) / (heads.head_dim + heads.value_dim / 2)
-    return [
-        replace(each, busy_warps=busy_warps) if isinstance(each, TiledLaunch) and each.tiles.loader_warps else each
-        for each in attention.launches_for(call, heads, tiles_of)
-    ]
+def metadata(call: Call) -> dict[str, bytes]:
+    return {
+        "cu_seqlens_q": query_offsets(call.batch),
+        "seq_lens": int32s(kv for _, kv in call.batch),
+        "block_table": block_table(call),
+        "indices": indices(call) if call.spec.get("topk") else b"",
+    }
 
 
-MODEL = Model(check, launches, useful=lambda call: heads_of(call.spec).useful(call.batch))
+def listed_keys(lengths: Lengths, topk: int) -> tuple[int, float]:
+    """How many entries a sequence's lists have, and how many distinct keys they can be expected to name."""
+    unlisted = (1 - min(topk / max(lengths.kv, 1), 1)) ** lengths.q
+    return sum(min(keys, topk) for keys in visible_keys(lengths)), lengths.kv * (1 - unlisted)
+
+
+def dram_bytes(call: Call, l2_bytes: int) -> dict[str, float]:
+    """Blocks that share dense keys read them in step. A key that is listed again is found only if L2 has kept it."""
+    token_bytes, keys = heads_of(call).key_bytes, 0.0
+    for lengths, count in Counter(call.batch).items():
+        if topk := call.spec.get("topk"):
+            entries, distinct = listed_keys(lengths, topk)
+            kept = min(l2_bytes / max(distinct * token_bytes, 1), 1)
+            keys += count * (distinct + (entries - distinct) * (1 - kept))
+        elif lengths.q:
+            keys += count * lengths.kv
+    return {"kv_cache": keys * token_bytes}
+
+
+def useful(call: Call) -> Useful:
+    heads, topk = heads_of(call), call.spec.get("topk")
+    if not topk:
+        return heads.useful(call.batch)
+    listed = [listed_keys(lengths, topk) for lengths in call.batch]
+    row_values = heads.group * (heads.head_dim + heads.value_dim)
+    token_bytes = sum(q for q, _ in call.batch) * (2 * row_values + 4 * topk)
+    key_bytes = round(sum(distinct for _, distinct in listed) * heads.key_bytes)
+    return Useful(2 * row_values * sum(entries for entries, _ in listed), token_bytes + key_bytes)
+
+
+MODEL = TracedModel(metadata, dram_bytes, useful)

@@ -1,0 +1,207 @@
+#include "tools/tracer/launch.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <queue>
+#include <random>
+#include <set>
+
+namespace kernelgen::tracer {
+namespace {
+
+// Neighbouring samples that differ by more than this share have a step between them, which must be found.
+constexpr double kStep = 0.2;
+// Unless both are this much shorter than the longest block.
+constexpr double kNegligible = 0.05;
+constexpr double kMostBudgets = 12;
+constexpr std::size_t kLeastSamples = 4;
+constexpr double kStartCost = 2000;  // of tracing any block, in instructions
+// Blocks this near in their instructions are timed once.
+constexpr double kAlike = 0.1;
+constexpr double kMostGenerations = 4;
+constexpr double kMostTimedInstructions = 1e6;  // for further generations
+// Most reads of a tensor that is read this often find it in L2, and not on its way there.
+constexpr double kOftenRead = 8;
+constexpr double kSmallTensorBytes = 1 << 20;
+constexpr double kNegligibleGain = 0.01;
+
+struct Sample {
+  Work work;
+  std::size_t kind;
+};
+
+class Sampler {
+ public:
+  Sampler(const Launch& launch, GlobalMemory& memory) : launch_(launch), memory_(memory) {}
+
+  // Always splits the gap that is cheapest for its width, so short blocks are searched closely for long ones among
+  // them.
+  void sample(double budget) {
+    trace(0);
+    if (launch_.blocks() > 1) trace(launch_.blocks() - 1);
+    std::minstd_rand random;
+    while (spent_ < kMostBudgets * budget || costs_.size() < kLeastSamples) {
+      std::optional<std::pair<U64, U64>> gap = unsettled_gap();
+      if (!gap && (spent_ < budget || costs_.size() < kLeastSamples)) gap = cheapest_gap();
+      if (!gap) break;
+      // Not always the middle, which would meet a periodic grid at one phase.
+      const U64 width = gap->second - gap->first;
+      trace(gap->first + (width + 2) / 3 + random() % std::max<U64>(width / 3, 1));
+    }
+    if (samples_.empty()) keep(0, trace_block(launch_, 0, memory_));
+  }
+
+  // Calls visit(sample, other, share) for each block, which lies that share of the way between two samples.
+  template <class Visit>
+  void for_each_block(Visit visit) const {
+    auto after = samples_.begin();
+    for (U64 block = 0; block < launch_.blocks(); ++block) {
+      if (after != samples_.end() && after->first <= block) ++after;
+      const auto low = after == samples_.begin() ? after : std::prev(after);
+      const auto high = after == samples_.end() ? low : after;
+      const double share =
+          low == high ? 0 : static_cast<double>(block - low->first) / static_cast<double>(high->first - low->first);
+      visit(low->second, high->second, share);
+    }
+  }
+
+  // One of each set of blocks that are alike.
+  const std::vector<Trace>& kinds() const { return kinds_; }
+  U64 traced_blocks() const { return costs_.size(); }
+
+ private:
+  void trace(U64 block) {
+    Trace trace = trace_block(launch_, block, memory_);
+    spent_ += costs_[block] = trace.work.instructions + kStartCost;
+    longest_ = std::max(longest_, costs_[block]);
+    if (!trace.is_blind) keep(block, std::move(trace));
+  }
+
+  void keep(U64 block, Trace trace) {
+    const auto kind = std::ranges::find_if(kinds_, [&](const Trace& each) {
+      return std::abs(each.work.instructions / trace.work.instructions - 1) < kAlike;
+    });
+    samples_[block] = {trace.work, static_cast<std::size_t>(kind - kinds_.begin())};
+    if (kind == kinds_.end()) kinds_.push_back(std::move(trace));
+  }
+
+  // The one with the greatest merit(width, least cost, greatest cost), if that is positive.
+  template <class Merit>
+  std::optional<std::pair<U64, U64>> best_gap(Merit merit) const {
+    std::optional<std::pair<U64, U64>> best;
+    double most = 0;
+    for (auto low = costs_.begin(), high = std::next(low); high != costs_.end(); low = high++) {
+      const auto [least, greatest] = std::minmax(low->second, high->second);
+      const double own = merit(static_cast<double>(high->first - low->first - 1), least, greatest);
+      if (own > most) best = {low->first, high->first};
+      most = std::max(most, own);
+    }
+    return best;
+  }
+
+  std::optional<std::pair<U64, U64>> unsettled_gap() const {
+    return best_gap([&](double width, double least, double greatest) {
+      return greatest - least > std::max(kStep * greatest, kNegligible * longest_) ? width * (greatest - least) : 0;
+    });
+  }
+
+  std::optional<std::pair<U64, U64>> cheapest_gap() const {
+    return best_gap([](double width, double, double greatest) { return width / greatest; });
+  }
+
+  const Launch& launch_;
+  GlobalMemory& memory_;
+  std::map<U64, double> costs_;
+  std::map<U64, Sample> samples_;
+  std::vector<Trace> kinds_;
+  double spent_ = 0;
+  double longest_ = 0;
+};
+
+// What several blocks read is taken to come from DRAM once.
+std::vector<TensorTraffic> traffic_of(const Launch& launch, const GlobalMemory& memory, const Card& card,
+                                      LaunchTiming& total) {
+  std::vector<TensorTraffic> traffic;
+  const bool is_one_wave = launch.blocks() <= static_cast<U64>(launch.resident_blocks) * card.sms;
+  for (std::size_t index = 0; const Tensor& tensor : memory.tensors()) {
+    const double read = total.work.read_bytes[index], written = total.work.written_bytes[index];
+    const double missed = std::min(read, tensor.dram_bytes), evicted = std::min(written, tensor.dram_bytes);
+    // The blocks of one wave all wait for the first read of a small tensor.
+    const bool hits = missed == 0 || (read > kOftenRead * missed && (missed > kSmallTensorBytes || !is_one_wave));
+    traffic.push_back(
+        {hits ? card.l2_latency : card.dram_latency, missed / std::max(read, 1.0), evicted / std::max(written, 1.0)});
+    total.dram_read_bytes += missed;
+    total.dram_write_bytes += evicted;
+    ++index;
+  }
+  return traffic;
+}
+
+// A block has as much company as if the launch's work were all in blocks like it.
+Company company_of(const Launch& launch, const Card& card, const Work& total, const Work& own) {
+  const double peers = std::min(total.instructions / own.instructions, static_cast<double>(launch.blocks()));
+  const double each_sm = std::max(std::ceil(peers / card.sms - kAlike), 1.0);
+  const double resident = std::min<double>(each_sm, launch.resident_blocks);
+  const double generations =
+      std::min({each_sm / resident, kMostGenerations, kMostTimedInstructions / (resident * own.instructions)});
+  return {static_cast<int>(resident), std::max(static_cast<int>(generations), 1),
+          std::clamp<double>(peers / resident, 1, card.sms)};
+}
+
+// Sets the launch's cycles and its critical timing. Each block starts where one has ended.
+void run_blocks(const Launch& launch, const Sampler& sampler, const Card& card,
+                const std::vector<TensorTraffic>& traffic, LaunchTiming& total) {
+  const std::vector<Trace>& kinds = sampler.kinds();
+  std::vector<Timing> timings;
+  for (const Trace& kind : kinds) {
+    Company company = company_of(launch, card, total.work, kind.work);
+    company.tensors = traffic;
+    timings.push_back(time_blocks(launch.code, kind, card, company));
+  }
+  const auto cycles_of = [&](const Sample& sample) {
+    return timings[sample.kind].cycles * sample.work.instructions / kinds[sample.kind].work.instructions;
+  };
+
+  // When each place on an SM is free, and how much of that time each kind took.
+  std::multiset<std::pair<double, std::vector<double>>> places;
+  for (int count = 0; count < launch.resident_blocks * card.sms; ++count)
+    places.emplace(0, std::vector<double>(kinds.size()));
+  sampler.for_each_block([&](const Sample& low, const Sample& high, double share) {
+    auto place = places.extract(places.begin());
+    const double cycles = std::lerp(cycles_of(low), cycles_of(high), share);
+    place.value().first += cycles;
+    place.value().second[(share < 0.5 ? low : high).kind] += cycles;
+    places.insert(std::move(place));
+  });
+  const auto& [end, by_kind] = *places.rbegin();
+  total.cycles = end;
+  total.critical = std::move(timings[std::ranges::max_element(by_kind) - by_kind.begin()]);
+}
+
+}  // namespace
+
+LaunchTiming time_launch(const Launch& launch, GlobalMemory& memory, const Card& card, double budget) {
+  Sampler sampler(launch, memory);
+  sampler.sample(budget);
+  LaunchTiming total{.traced_blocks = sampler.traced_blocks()};
+  sampler.for_each_block([&](const Sample& low, const Sample& high, double share) {
+    total.work.add(low.work, 1 - share);
+    total.work.add(high.work, share);
+  });
+  const std::vector<TensorTraffic> traffic = traffic_of(launch, memory, card, total);
+  run_blocks(launch, sampler, card, traffic, total);
+
+  // The power limit slows the SMs but not DRAM, which so moves more in each of their cycles.
+  total.slowdown = 1 + card.throttle * total.work.flops / card.sms / total.cycles;
+  const double dram_share = (total.dram_read_bytes + total.dram_write_bytes) / card.whole_dram_rate / total.cycles;
+  if ((total.slowdown - 1) * dram_share * dram_share > kNegligibleGain) {
+    Card slowed = card;
+    slowed.whole_dram_rate *= total.slowdown;
+    run_blocks(launch, sampler, slowed, traffic, total);
+  }
+  return total;
+}
+
+}  // namespace kernelgen::tracer
