@@ -101,8 +101,14 @@ int ordering_slots(const KdaSpec& spec, const Machine& machine, const BatchSizes
   return batch.sequences > slots && batch.feared_longest() > 2 * batch.average() ? slots : 0;
 }
 
-// Each block of the join reads all of a head's transition matrices, so half as many blocks are as fast.
-int join_tiles(const Machine& machine) { return machine.choices.scan_warps != 0 ? machine.choices.scan_warps : 2; }
+// The join's steps come one after another, so its slices are as narrow as they can be while each has an SM.
+int join_tiles(const KdaSpec& spec, const Machine& machine) {
+  if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
+  const int head_tiles = spec.v_head_dim / kStateTileColumns;
+  int tiles = 1;
+  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) && spec.num_v_heads * (head_tiles / tiles) > machine.sm_count) tiles *= 2;
+  return tiles;
+}
 
 class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
  public:
@@ -239,9 +245,9 @@ class Kda final : public Implementation {
     const KdaSpec& spec = kernels_.spec;
     argument.params().part_slots = slots;
     argument.params().split_costs = split_costs(spec, machine, slots);
-    argument.params().scan_tiles = join_tiles(machine);
+    argument.params().scan_tiles = join_tiles(spec, machine);
     argument.bind_workspace(argument.params().parts, 0);
-    const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(machine));
+    const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(spec, machine));
     const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
 
     LaunchBlock block{.workspace_bytes = workspace_bytes(slots)};
