@@ -97,12 +97,10 @@ inline Span read_span(u64 offsets, int index, int limit) {
 // Unless `aligned`, the address need only be even.
 inline Vec16 load_vec(u64 address, bool aligned) {
   if (aligned) return load_global<Vec16>(address);
-  // A loop stays behind its branch. Unrolled, it would be predicated, and cost the aligned case its issue slots.
-  Vec16 vec{};
-#pragma unroll 1
+  Vec16 vec;
+#pragma unroll
   for (int word = 0; word < 4; ++word) {
-    const u32 pair = load_global<u16>(address, 2 * word) | u32{load_global<u16>(address, 2 * word + 1)} << 16;
-    vec = {{vec.words[1], vec.words[2], vec.words[3], pair}};
+    vec.words[word] = load_global<u16>(address, 2 * word) | u32{load_global<u16>(address, 2 * word + 1)} << 16;
   }
   return vec;
 }

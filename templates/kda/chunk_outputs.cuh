@@ -19,21 +19,28 @@ class ChunkWriter {
   static constexpr bool kNormalises = Config::kOutputNorm != OutputNorm::kNone && kSlices<Config> == 1;
 
   // Starts to read the gates, so make the writer early.
-  ChunkWriter(const HeadRun<Config>& run, int first) : run_(run), first_(first) { load_gates(0); }
+  ChunkWriter(const HeadRun<Config>& run, int first)
+      : params_(run.params),
+        out_(run.row(params_.out, first + own_row()) + 2 * run.first_column + own_vec() * kVecBytes),
+        next_gates_(run.row(params_.z, first + own_row()) + own_vec() * kVecBytes),
+        rows_(smaller(run.sequence.length - first, kChunkTokens) - own_row()) {
+    if constexpr (kNormalises) load_gates(0);
+  }
 
   template <class Tiles>
   void write(Tiles tiles) {
-    u64 out = run_.row(run_.params.out, first_ + own_row()) + 2 * run_.first_column + own_vec() * kVecBytes;
+    const int row = own_row();
+    const int vec = own_vec();
 #pragma unroll(kNormalises ? 1 : kChunkTokens / kPassRows)
-    for (int step = 0; step < kChunkTokens; step += kPassRows, out += kPassRows * run_.params.out.token_stride) {
+    for (int step = 0; step < kChunkTokens; step += kPassRows, out_ += kPassRows * params_.out.token_stride) {
       Vec16 vecs[kPanels];
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        vecs[panel] = load_shared_vec(tiles.values().at(step + own_row(), own_vec(), panel * kPanelColumns));
-      if constexpr (kNormalises) normalise(vecs, step);
-      if (first_ + step + own_row() < run_.sequence.length) {
+        vecs[panel] = load_shared_vec(tiles.values().at(step + row, vec, panel * kPanelColumns));
+      if constexpr (kNormalises) normalise(vecs, step, vec);
+      if (step < rows_) {
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) store_global(out + panel * kPanelBytes, vecs[panel]);
+        for (int panel = 0; panel < kPanels; ++panel) store_global(out_ + panel * kPanelBytes, vecs[panel]);
       }
     }
   }
@@ -43,20 +50,28 @@ class ChunkWriter {
   static int own_vec() { return lane_index() % kRowLanes; }
 
   void load_gates(int step) {
-    if constexpr (kNormalises) {
-      const int token = smaller(first_ + step + own_row(), run_.sequence.length - 1);
-      const u64 row = run_.row(run_.params.z, token) + own_vec() * kVecBytes;
-      const bool aligned = run_.params.z.is_aligned_to(kVecBytes);
+    if (params_.z.is_aligned_to(kVecBytes)) {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) gates_[panel] = load_vec(row + panel * kPanelBytes, aligned);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        if (step < rows_) gates_[panel] = load_global<Vec16>(next_gates_ + panel * kPanelBytes);
+      }
+    } else if (step < rows_) {
+      // Unrolled, this would be predicated and cost the aligned case its issue slots. So the panels rotate past it.
+#pragma unroll 1
+      for (int turn = 0; turn < kPanels; ++turn) {
+#pragma unroll
+        for (int panel = 1; panel < kPanels; ++panel) gates_[panel - 1] = gates_[panel];
+        gates_[kPanels - 1] = load_vec(next_gates_ + turn * kPanelBytes, false);
+      }
     }
+    next_gates_ += kPassRows * params_.z.token_stride;
   }
 
-  void normalise(Vec16 (&vecs)[kPanels], int step) {
+  void normalise(Vec16 (&vecs)[kPanels], int step, int vec) {
     Vec16 gates[kPanels];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) gates[panel] = gates_[panel];
-    if (step + kPassRows < kChunkTokens) load_gates(step + kPassRows);
+    load_gates(step + kPassRows);
     float values[kPanels][8];
     float squares = 0;
 #pragma unroll
@@ -68,14 +83,16 @@ class ChunkWriter {
     squares = sum_across<kRowLanes>(squares);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      gated_norm<Config>(values[panel], squares, gates[panel], panel * kPanelColumns + own_vec() * kVecColumns);
+      gated_norm<Config>(values[panel], squares, gates[panel], panel * kPanelColumns + vec * kVecColumns);
       vecs[panel] = from_floats<typename Config::Element>(values[panel]);
     }
   }
 
-  const HeadRun<Config>& run_;
-  int first_;
-  Vec16 gates_[kPanels];
+  const Params& params_;
+  u64 out_;
+  u64 next_gates_;
+  int rows_;  // that exist, from this lane's first on
+  Vec16 gates_[kPanels] = {};
 };
 
 }  // namespace kg::kda

@@ -140,8 +140,8 @@ TEST(KdaBatches, TheSameCallGivesTheSameBits) {
 }
 
 TEST(KdaValues, ALogDecayMayBeAnythingUpToZero) {
-  constexpr std::array kDecays = {
-      0.0, -1e-4, -0.5, -5.6, -30.0, -200.0, -1e30, -3.4e38, -std::numeric_limits<double>::infinity()};
+  constexpr std::array kDecays = {0.0,   -1e-4,  -0.5,  -5.1,    -5.6,
+                                  -30.0, -200.0, -1e30, -3.4e38, -std::numeric_limits<double>::infinity()};
   on_every_route(kda_spec(kBareRecurrence), [&](const RoutedRig& rig) {
     TensorSet inputs = rig.random_inputs("q=70+q=35");
     HostTensor& gates = inputs.at("g");
@@ -159,13 +159,35 @@ TEST(KdaValues, ALogDecayMayBeAnythingUpToZero) {
   });
 }
 
+// Half of the tokens forget everything, so that a chunk decays about as far as its quick factors reach, and the others
+// still see their neighbours.
+TEST(KdaValues, QueriesAndKeysMayBeTinyOrHugeUnderAFastDecay) {
+  const RoutedRig rig(kda_spec(kBareRecurrence), kFusedRoute);
+  for (const auto& [query_size, key_size] : {std::pair(1e-15, 1e15), std::pair(1e15, 1e-15)}) {
+    SCOPED_TRACE(query_size);
+    TensorSet inputs = rig.random_inputs("q=40");
+    Random random(6);
+    random.fill(inputs.at("q"), 0, inputs.at("q").element_count(), query_size);
+    random.fill(inputs.at("k"), 0, inputs.at("k").element_count(), key_size / 10);
+    random.fill(inputs.at("state"), 0, inputs.at("state").element_count(), 1 / key_size);
+    for (std::int64_t token = 0; token < 40; ++token) {
+      fill_row(inputs.at("g"), token, token % 16 < 8 ? -10.3 : 0);
+      fill_row(inputs.at("beta"), token, 0.5 / (key_size * key_size));
+    }
+    rig.check_on_route(inputs);
+  }
+}
+
 TEST(KdaValues, ActivationsMaySaturate) {
-  on_every_route(kda_spec(kKimiLayer), [](const RoutedRig& rig) {
+  const auto check = [](const RoutedRig& rig) {
     TensorSet inputs = rig.random_inputs("q=70+q=35");
     Random random(4);
     for (const char* name : {"g", "beta", "z"}) random.fill(inputs.at(name), 0, inputs.at(name).element_count(), 60);
+    inputs.at("g").set(5, INFINITY);
     rig.check_on_route(inputs);
-  });
+  };
+  on_every_route(kda_spec(kKimiLayer), check);
+  check(RoutedRig(kda_spec(kGatedDeltaLayer), kFusedRoute));
 }
 
 TEST(KdaValues, AnOutputNeedNotFitFp16BeforeItsNorm) {
