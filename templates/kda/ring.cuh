@@ -88,7 +88,6 @@ void produce(const HeadRun<Config>& run, int stage) {
     const bool has_chunk = turn < chunks;
     const int first = run.first_of(turn);
     const ChunkLoader<Config> loader(run, first);
-    const TokenScalars token = loader.load_scalars();
     ChunkWriter<Config> writer(run, run.first_of(larger(turn - kRing.stages, stage)));
     if (turn != stage) {
       tiles.empty().wait(phase);
@@ -99,6 +98,7 @@ void produce(const HeadRun<Config>& run, int stage) {
     if (!has_chunk) break;
     __syncwarp();
     loader.load_values_async(tiles);
+    const TokenScalars token = loader.load_scalars();
     const bool overshot = prepare_chunk(run, tiles, first, token, rate, [&] {
       if constexpr (ChunkWriter<Config>::kNormalises)
         loader.template prefetch_rows<2 * Config::kValueDim>(run.params.z, run.value_head);
