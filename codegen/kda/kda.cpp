@@ -106,7 +106,9 @@ int join_tiles(const KdaSpec& spec, const Machine& machine) {
   if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
   const int head_tiles = spec.v_head_dim / kStateTileColumns;
   int tiles = 1;
-  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) && spec.num_v_heads * (head_tiles / tiles) > machine.sm_count) tiles *= 2;
+  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) &&
+         spec.num_v_heads * (head_tiles / tiles) > machine.sm_count)
+    tiles *= 2;
   return tiles;
 }
 
@@ -251,8 +253,9 @@ class Kda final : public Implementation {
     const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
 
     LaunchBlock block{.workspace_bytes = workspace_bytes(slots)};
-    block.launches.push_back(
-        argument.launch_of(*summarise_, int64_t{kg::kda::summary_entries(slots)} * sequence_blocks(spec)));
+    block.launches.push_back(argument.launch_of(
+        *summarise_,
+        int64_t{kg::kda::summary_entries(slots)} * spec.num_v_heads * (spec.v_head_dim / kernels_.summary_columns())));
     block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
     return block;
   }

@@ -49,6 +49,7 @@ bool may_overshoot(const KdaSpec& spec) { return spec.beta != KdaSpec::Beta::kSi
 // What tells the kernels that take tokens in chunks apart.
 struct ChunkedKernel {
   KernelStub::Entry entry;  // but for its threads and shared memory
+  int columns;              // a block's value channels
   int consumers;
   int most_stages;
   int lent_registers;  // that plain chunks need, if the block has sixteen warps
@@ -58,7 +59,7 @@ struct ChunkedKernel {
 RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, bool precise) {
   const KdaSpec& spec = kernels.spec;
   const kg::kda::ChunkLayout chunk{.head_dim = spec.head_dim,
-                                   .columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim),
+                                   .columns = kernel.columns,
                                    .halo_rows = spec.conv_width ? kg::kda::kConvTaps - 1 : 0,
                                    .decay_by_head = spec.decay_by_head,
                                    .fp32_gates = spec.gate == KdaSpec::Gate::kGiven && !spec.decay_by_head,
@@ -112,16 +113,26 @@ GeneratedKernel KdaKernels::fused() const {
   const bool few_warps = spec.head_dim == 256 || (may_overshoot(spec) && !target.has_wgmma());
   const std::string tiles = formatted("{} value channels of a head", columns);
   return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
+                          .columns = columns,
                           .consumers = std::min(columns / kStateTileColumns, kChunkWarps),
                           .most_stages = few_warps ? 4 : 8,
                           .lent_registers = spec.head_dim == 128 ? 16 : 0,
                           .outputs = true});
 }
 
+// Precise chunks barely fit the registers beside a summary of 128 x 256 values. On the cards with little shared memory
+// they spill, so there a block takes half of the value channels. DRAM bounds those cards' summaries in any case.
+int KdaKernels::summary_columns() const {
+  const int columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
+  const bool spills = may_overshoot(spec) && spec.head_dim == 128 && target.max_shared_bytes < 128 << 10;
+  return spills ? std::min(columns, 64) : columns;
+}
+
 // A summary fills half of an SM's registers. Sixteen warps fit only if the producers can lend some of theirs.
 GeneratedKernel KdaKernels::summarise() const {
   const std::string tiles = "the transition matrix of a part of a long sequence, for a value head";
   return generate(*this, {.entry = {"kda/summary.cuh", "summarise", "kda_summarise", 0, 1, 0, tiles},
+                          .columns = summary_columns(),
                           .consumers = kChunkWarps,
                           .most_stages = target.has_wgmma() ? 8 : 4,
                           .lent_registers = 40,

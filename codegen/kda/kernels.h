@@ -15,6 +15,8 @@ struct KdaKernels {
   GeneratedKernel join() const;
   GeneratedKernel finish() const;
 
+  int summary_columns() const;  // the value channels of a block of kda_summarise
+
   KdaSpec spec;
   Target target;
 };

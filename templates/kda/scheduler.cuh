@@ -71,11 +71,11 @@ struct Placement {
   };
 };
 
-template <class Config>
+template <class Config, int kHeadSlices = kSlices<Config>>
 struct BlockPlace {
-  int slice = static_cast<int>(blockIdx.x % kSlices<Config>);  // of the value channels
-  int value_head = static_cast<int>(blockIdx.x / kSlices<Config> % Config::kValueHeads);
-  int entry = static_cast<int>(blockIdx.x / kSlices<Config> / Config::kValueHeads);  // the slots, then the sequences
+  int slice = static_cast<int>(blockIdx.x % kHeadSlices);  // of the value channels
+  int value_head = static_cast<int>(blockIdx.x / kHeadSlices % Config::kValueHeads);
+  int entry = static_cast<int>(blockIdx.x / kHeadSlices / Config::kValueHeads);  // the slots, then the sequences
 };
 
 template <class Config>

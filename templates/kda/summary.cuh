@@ -18,7 +18,7 @@ namespace kg::kda {
 template <class Config>
 class SummaryTile {
   static constexpr int kKeyTiles = Config::kHeadDim / 16;
-  static constexpr int kSliceTiles = slice_columns(Config::kHeadDim, Config::kValueDim) / 16;
+  static constexpr int kSliceTiles = Config::kRing.chunk.columns / 16;
   static constexpr int kValueTiles = larger(kSliceTiles * kKeyTiles / kChunkWarps, 1);
 
  public:
@@ -107,7 +107,7 @@ class SummaryTile {
 // part the longest second one. The other second segments follow, longest first, as the shortest of that wave end.
 template <ChunkedConfig Config>
 void summarise(const Params& params) {
-  const auto [slice, value_head, entry] = BlockPlace<Config>{};
+  const auto [slice, value_head, entry] = BlockPlace<Config, Config::kValueDim / Config::kRing.chunk.columns>{};
   const bool in_first_wave = entry < params.part_slots;
   const int slot = in_first_wave ? entry : summary_entries(params.part_slots) - 1 - entry;
   const auto placement = Placement<Config>::of_slot(params, slot);
