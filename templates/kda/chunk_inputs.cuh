@@ -91,13 +91,17 @@ class ChunkLoader {
   static int own_row() { return lane_index() / kPanelVecs; }
   static int own_vec() { return lane_index() % kPanelVecs; }
 
-  // Calls move(row, panel, source, whether the token exists) for this lane's vectors of the chunk's rows.
+  u64 own_source(const HeadTensor& tensor, int head, int first_byte) const {
+    return tensor.at(run_.sequence.first_token + first_ + own_row(), head) + first_byte + own_vec() * kVecBytes;
+  }
+
+  // Calls move(row within its half of the chunk, half, panel, source, whether the token exists) for this lane's
+  // vectors.
   template <int kRowBytes, class Move>
-  void for_each_vec(const HeadTensor& tensor, int head, int first_byte, Move move) const {
+  void for_each_vec(const HeadTensor& tensor, u64 source, Move move) const {
     if (kRowBytes < kPanelBytes && own_vec() * kVecBytes >= kRowBytes) return;
     const int row = own_row();
     const int later_tokens = run_.sequence.length - first_ - row;
-    u64 source = tensor.at(run_.sequence.first_token + first_ + row, head) + first_byte + own_vec() * kVecBytes;
 #pragma unroll
     for (int step = 0; step < kChunkTokens; step += kRowsPerCopy, source += kRowsPerCopy * tensor.token_stride) {
 #pragma unroll
@@ -114,16 +118,21 @@ class ChunkLoader {
 
   template <int kWidth, class Window>
   void load_projection(Window window, const Projection& projection, int first_byte) const {
-    for_each_vec<2 * kWidth>(projection.tensor, projection.head, first_byte,
-                             [&](int row, int half, int panel, u64 source, bool exists) {
-                               cp_async_vec(place(window, kLayout.halo_rows + row, half, panel), source, exists);
-                             });
-    if (kLayout.halo_rows == 0 || own_row() >= kLayout.halo_rows || own_vec() * kVecColumns >= kWidth) return;
-    const RawRow halo = raw_row(run_.params, run_.sequence, projection, first_ - kLayout.halo_rows + own_row());
-    const u64 source = halo.address + first_byte + own_vec() * kVecBytes;
+    const u64 own = own_source(projection.tensor, projection.head, first_byte);
+    for_each_vec<2 * kWidth>(projection.tensor, own, [&](int row, int half, int panel, u64 source, bool exists) {
+      cp_async_vec(place(window, kLayout.halo_rows + row, half, panel), source, exists);
+    });
+    if constexpr (kLayout.halo_rows != 0) {
+      RawRow halo{own - kLayout.halo_rows * projection.tensor.token_stride, true};
+      if (warp_uniform(first_) == 0) {
+        halo = raw_row(run_.params, run_.sequence, projection, own_row() - kLayout.halo_rows);
+        halo.address += first_byte + own_vec() * kVecBytes;
+      }
+      if (own_row() >= kLayout.halo_rows || own_vec() * kVecColumns >= kWidth) return;
 #pragma unroll
-    for (int panel = 0; panel * kPanelColumns < kWidth; ++panel) {
-      cp_async_vec(place(window, own_row(), 0, panel), source + panel * kPanelBytes, halo.exists);
+      for (int panel = 0; panel * kPanelColumns < kWidth; ++panel) {
+        cp_async_vec(place(window, own_row(), 0, panel), halo.address + panel * kPanelBytes, halo.exists);
+      }
     }
   }
 
@@ -134,7 +143,7 @@ class ChunkLoader {
       return place(tiles.raw_gates(), row, half, panel);
     };
     if (run_.params.g.is_aligned_to(kVecBytes)) {
-      for_each_vec<kGateRowBytes>(run_.params.g, run_.value_head, 0,
+      for_each_vec<kGateRowBytes>(run_.params.g, own_source(run_.params.g, run_.value_head, 0),
                                   [&](int row, int half, int panel, u64 source, bool exists) {
                                     cp_async_vec(to(row, half, panel), source, exists);
                                   });
