@@ -1,5 +1,6 @@
-// Plans KDA: one launch of the decode kernel, or one of the fused kernel, which two more precede if a long sequence may
-// have to be split. templates/kda/chunk.cuh has the maths, and parts.cuh the split.
+// Plans KDA. A call is usually one launch, of the decode kernel or the fused one. A mixed batch may get both, and two
+// more launches if a long sequence may have to be split. templates/kda/chunk.cuh has the maths, and parts.cuh the
+// split.
 
 #include <algorithm>
 #include <cmath>
@@ -28,7 +29,7 @@ constexpr int kFixedSplitCost = 320;
 constexpr int kJoinCost = 16;  // for each part
 // In that time, DRAM gives each SM about this many bytes for each key and value channel of a block. Cards with less
 // bandwidth than an H100 also take longer over a token.
-constexpr double kDramBytesPerChannel = 4;
+constexpr double kDramBytesPerChannel = 6;
 
 // With no hint, a call of more tokens may hide a prompt that is worth two launches, even if they often find none.
 constexpr int64_t kMostTrustedTokens = 2048;
@@ -48,6 +49,8 @@ struct BatchSizes {
     const bool trusted = hint != 0 || (tokens <= kMostTrustedTokens && average() >= kShortestTrustedAverage);
     return trusted ? likely_longest() : std::max(tokens - sequences + 1, average());
   }
+
+  bool may_be_uneven() const { return feared_longest() > 2 * average(); }
 
   // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
   bool all_short() const { return likely_longest() <= (hint != 0 || sequences == 1 ? kLongestDecode : 1); }
@@ -98,7 +101,12 @@ bool split_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& b
 // Without a split, slots only start long sequences first. That matters if others would have to wait for an SM.
 int ordering_slots(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
   const int slots = std::max(machine.sm_count / sequence_blocks(spec), 1);
-  return batch.sequences > slots && batch.feared_longest() > 2 * batch.average() ? slots : 0;
+  return batch.sequences > slots && batch.may_be_uneven() ? slots : 0;
+}
+
+// The fused kernel takes twice as long over a decode as DRAM would, so many of them are worth a launch of their own.
+bool decodes_pay(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  return batch.may_be_uneven() && batch.sequences * spec.num_v_heads > 3 * int64_t{machine.sm_count};
 }
 
 // The join's steps come one after another, so its slices are as narrow as they can be while each has an SM.
@@ -204,9 +212,13 @@ class Kda final : public Implementation {
       return block;
     }
 
+    if (decodes_pay(spec, machine, batch)) {
+      argument.params().longest_decode = kLongestDecode;
+      block.launches.push_back(argument.launch_of(decode_, batch.sequences * spec.num_v_heads));
+    }
     int slots = usable_slots(machine, batch.tokens);
     if (slots != 0 && split_pays(spec, machine, batch, slots)) {
-      block = split_launches(machine, slots, argument);
+      add_split(block, machine, slots, argument);
     } else {
       slots = argument.params().part_slots = ordering_slots(spec, machine, batch);
     }
@@ -243,7 +255,7 @@ class Kda final : public Implementation {
     return slots * spec.num_v_heads * kg::kda::PartLayout{spec.head_dim, spec.v_head_dim}.bytes();
   }
 
-  LaunchBlock split_launches(const Machine& machine, int slots, KdaArgument& argument) const {
+  void add_split(LaunchBlock& block, const Machine& machine, int slots, KdaArgument& argument) const {
     const KdaSpec& spec = kernels_.spec;
     argument.params().part_slots = slots;
     argument.params().split_costs = split_costs(spec, machine, slots);
@@ -252,12 +264,11 @@ class Kda final : public Implementation {
     const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(spec, machine));
     const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
 
-    LaunchBlock block{.workspace_bytes = workspace_bytes(slots)};
+    block.workspace_bytes = workspace_bytes(slots);
     block.launches.push_back(argument.launch_of(
         *summarise_,
         int64_t{kg::kda::summary_entries(slots)} * spec.num_v_heads * (spec.v_head_dim / kernels_.summary_columns())));
     block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
-    return block;
   }
 
   KdaKernels kernels_;

@@ -61,6 +61,9 @@ struct Sequence {
                                 : part_start_state<Config>(params, part_slot, value_head);
   }
 
+  // Whether the chunked kernels have anything to do for it.
+  bool has_chunks(const Params& params) const { return length > params.longest_decode; }
+
   // Where the states go once this token is taken in, or kNoSlot.
   int slot_after(const Params& params, int token) const {
     if constexpr (Config::kSpeculative) return read_slot(params, index, token);
@@ -96,7 +99,8 @@ struct RoundOfBlock {
                                                            index, kTokens) <= number;
                                }));
     const int round = number - first_piece_number(sequence.first_token, sequence.index, kTokens);
-    const bool exists = round >= 0 && round < ceil_div(sequence.length, kTokens) && sequence.start_slot != kNoSlot;
+    const bool exists = round >= 0 && round < ceil_div(sequence.length, kTokens) && sequence.start_slot != kNoSlot &&
+                        sequence.has_chunks(params);
     return {sequence, static_cast<int>(blockIdx.x % Config::kValueHeads), exists ? round * kTokens : -1};
   }
 

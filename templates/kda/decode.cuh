@@ -322,7 +322,7 @@ void decode(const Params& params) {
   constexpr int kColumns = DecodeState<Config>::kColumns;
   const auto sequence = Sequence<Config>::read(params, blockIdx.x / Config::kValueHeads);
   const int value_head = blockIdx.x % Config::kValueHeads;
-  if (sequence.length == 0) return;
+  if (sequence.length == 0 || (params.longest_decode != 0 && sequence.length > params.longest_decode)) return;
   if (sequence.start_slot == kNoSlot) return write_zeros(params, sequence, value_head, 1);
 #pragma unroll 1
   for (int column = 0; column < Config::kValueDim; column += kColumns)

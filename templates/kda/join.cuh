@@ -141,7 +141,7 @@ void join_sequence(const Params& params, const Placement<Config>& placement, int
   }
 }
 
-// A split sequence has an odd slot among its first two. The grid's last dimension shares those out.
+// A split sequence has an odd slot among its first two. If there are SMs to spare, several blocks share those out.
 template <LayerConfig Config>
 void join(const Params& params) {
   const int slices = Config::kValueDim / 16 / params.scan_tiles;
@@ -153,8 +153,9 @@ void join(const Params& params) {
 #pragma unroll 1
   for (int pair = first_pair; pair < smaller(first_pair + own_pairs, pairs); ++pair) {
     const auto placement = Placement<Config>::of_slot(params, 2 * pair + 1);
-    if (placement.parts.count > 1 && placement.first_slot / 2 == pair)
-      join_sequence(params, placement, value_head, first_tile);
+    if (placement.parts.count < 2 || placement.first_slot / 2 != pair) continue;
+    join_sequence(params, placement, value_head, first_tile);
+    pair += placement.parts.count / 2 - 1;
   }
 }
 

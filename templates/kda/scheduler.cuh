@@ -25,7 +25,7 @@ struct Placement {
     });
     const auto sequence = Sequence<Config>::read(params, index);
     const Span slots = scale.slots_of(sequence);
-    if (slots.empty()) return {sequence, slot, {}};
+    if (slots.empty() || !sequence.has_chunks(params)) return {sequence, slot, {}};
     const bool may_split = params.parts != 0 && sequence.start_slot != kNoSlot;
     return {sequence, slots.begin,
             Parts::of(sequence.length, may_split ? slots.size() : 1, scale.even_share(), params.split_costs)};
@@ -94,7 +94,8 @@ Work<Config> find_work(const Params& params) {
     return {placement.part(entry - placement.first_slot), value_head, slice};
   }
   const auto sequence = Sequence<Config>::read(params, entry - params.part_slots);
-  return {Placement<Config>::has_slots(params, sequence) ? Sequence<Config>{} : sequence, value_head, slice};
+  const bool runs_here = sequence.has_chunks(params) && !Placement<Config>::has_slots(params, sequence);
+  return {runs_here ? sequence : Sequence<Config>{}, value_head, slice};
 }
 
 }  // namespace kg::kda

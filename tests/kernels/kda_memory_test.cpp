@@ -185,14 +185,14 @@ TEST_F(KdaWork, DecodeIsOneLaunchThatMovesEachStateOnce) {
   EXPECT_THAT(traffic_over_minimum(work, "batch=16,q=1"), AllOf(Ge(1), Le(1.1)));
 }
 
-// Its blocks are those of the summaries, the join and the parts. Each decode has one more for each head.
+// The decodes have their own launch, which uses no tensor cores.
 TEST_F(KdaWork, ALongPromptAmongDecodesIsSplitWithNoHint) {
   constexpr int kHeads = 2;
   constexpr int kParts = 4;
   constexpr int kJoinSlices = 4;
-  const sim::Counters work = work_of("batch=7,q=1+q=900+batch=3,q=1");
-  EXPECT_EQ(work.launches, 3);
-  EXPECT_EQ(work.mma_blocks, kHeads * (kParts - 1 + kJoinSlices + kParts + 10));
+  const sim::Counters work = work_of("batch=11,q=1+q=800+batch=3,q=4");
+  EXPECT_EQ(work.launches, 4);
+  EXPECT_EQ(work.mma_blocks, kHeads * (kParts - 1 + kJoinSlices + kParts));
 }
 
 }  // namespace

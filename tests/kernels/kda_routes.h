@@ -27,7 +27,7 @@ inline constexpr std::string_view kBareRecurrence =
     R"("num_heads": 2, "head_dim": 64, "state_layout": "kv", "qk_l2norm": false, "gate": "given", "beta": "given")";
 inline constexpr std::string_view kSpeculative = R"("speculative": true)";
 
-// These steer any batch of at least 100 tokens.
+// These steer any batch of at least 100 tokens, in sequences of at least 16 on average.
 struct KdaRoute {
   std::string_view first_kernel;
   int sm_count;
@@ -40,7 +40,7 @@ struct KdaRoute {
 };
 
 inline constexpr KdaRoute kDecodeRoute{"kda_decode", 132, {.max_q_len = 1}};
-inline constexpr KdaRoute kFusedRoute{"kda_fused", 1, {}};
+inline constexpr KdaRoute kFusedRoute{"kda_fused", 1, {.max_q_len = 8}};
 inline constexpr KdaRoute kMultiKernelRoute{"kda_summarise", 132, {}, true};
 inline constexpr std::array kKdaRoutes = {kDecodeRoute, kFusedRoute, kMultiKernelRoute};
 

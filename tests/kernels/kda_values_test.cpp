@@ -44,6 +44,10 @@ void start_afresh(TensorSet& inputs, std::int64_t sequence) {
   }
 }
 
+// Its state is too large for one block.
+constexpr std::string_view kSlicedLayer = R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
+    "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)";
+
 struct Variant {
   std::string name;
   std::string spec;
@@ -65,8 +69,7 @@ std::vector<Variant> variants() {
       {"Sizes256And32", kda_spec(R"("num_heads": 2, "head_dim": 256, "v_head_dim": 32, "state_layout": "vk",
            "state_dtype": "bf16", "gate": "given", "conv_width": 4, "output_norm": "silu")"),
        "sm_86", false},
-      {"Sizes128And256", kda_spec(R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
-           "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)")},
+      {"Sizes128And256", kda_spec(kSlicedLayer)},
       {"Size256", kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",
            "gate": "given", "decay": "head", "conv_width": 4, "output_norm": "sigmoid")"),
        "sm_86", false},
@@ -121,6 +124,16 @@ TEST(KdaBatches, PartsAreJoinedOnAnyNumberOfSmsInSlicesOfAnyWidth) {
       fill_row(inputs.at("beta"), token, -2);
     }
     rig.check(inputs);
+  }
+}
+
+TEST(KdaBatches, DecodesAmongPromptsAreTakenOnceByTheirOwnKernel) {
+  for (const std::string_view fields : {kGatedDeltaLayer, kSlicedLayer}) {
+    const Rig rig(kda_spec(fields), {.sm_count = 1});
+    TensorSet inputs = rig.random_inputs("q=20+q=4+q=5+q=1+q=0+q=2+q=18,pad=1");
+    inputs.at("state_indices").set(5, -1);
+    const Outcome outcome = rig.check(inputs);
+    if (!testing_on_gpu()) EXPECT_THAT(outcome.kernels, testing::IsSupersetOf({"kda_decode", "kda_fused"}));
   }
 }
 
@@ -191,8 +204,7 @@ TEST(KdaValues, ActivationsMaySaturate) {
 }
 
 TEST(KdaValues, AnOutputNeedNotFitFp16BeforeItsNorm) {
-  const std::string spec = kda_spec(R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
-      "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)");
+  const std::string spec = kda_spec(kSlicedLayer);
   // Decode takes a state of this size in slices, so both routes keep outputs in memory before the norm.
   for (const KdaRoute& route : {kDecodeRoute, kFusedRoute}) {
     const RoutedRig rig(spec, route);
