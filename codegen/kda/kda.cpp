@@ -106,7 +106,9 @@ int join_tiles(const KdaSpec& spec, const Machine& machine) {
   if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
   const int head_tiles = spec.v_head_dim / kStateTileColumns;
   int tiles = 1;
-  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) && spec.num_v_heads * (head_tiles / tiles) > machine.sm_count) tiles *= 2;
+  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) &&
+         spec.num_v_heads * (head_tiles / tiles) > machine.sm_count)
+    tiles *= 2;
   return tiles;
 }
 

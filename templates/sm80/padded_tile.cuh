@@ -26,24 +26,8 @@ struct PaddedTile {
   PaddedTile from_row(int row) const { return {at(row, 0)}; }
 
   void load_left(Fragment& fragment, int column) const { ldmatrix(fragment, rows_first(column)); }
-  void load_left_transposed(Fragment& fragment, int column) const {
-    ldmatrix_transposed(fragment, columns_first(column));
-  }
   void load_right(Fragment& fragment, int column) const { ldmatrix_transposed(fragment, rows_first(column)); }
   void load_right_transposed(Fragment& fragment, int column) const { ldmatrix(fragment, columns_first(column)); }
-
-  void store_left(const Fragment& fragment, int column) const {
-    const u32 own = at(lane_index() / kQuadSize, column + lane_index() % kQuadSize * 2);
-#pragma unroll
-    for (int index = 0; index < 4; ++index)
-      store_shared(own + index % 2 * 8 * kPitch + index / 2 * kVecBytes, fragment[index]);
-  }
-
-  void store_left_transposed(const Fragment& fragment, int column) const {
-    store_left({transposed_in_warp(fragment[0]), transposed_in_warp(fragment[2]), transposed_in_warp(fragment[1]),
-                transposed_in_warp(fragment[3])},
-               column);
-  }
 
  private:
   // The order in which ldmatrix takes the fragment's four 8 x 8 matrices.
