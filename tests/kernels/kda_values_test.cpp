@@ -133,7 +133,8 @@ TEST(KdaBatches, DecodesAmongPromptsAreTakenOnceByTheirOwnKernel) {
     TensorSet inputs = rig.random_inputs("q=20+q=4+q=5+q=1+q=0+q=2+q=18,pad=1");
     inputs.at("state_indices").set(5, -1);
     const Outcome outcome = rig.check(inputs);
-    if (!testing_on_gpu()) EXPECT_THAT(outcome.kernels, testing::IsSupersetOf({"kda_decode", "kda_fused"}));
+    if (testing_on_gpu()) continue;
+    EXPECT_THAT(outcome.kernels, testing::IsSupersetOf({"kda_decode", "kda_fused"}));
   }
 }
 
