@@ -64,19 +64,22 @@ RingLayout fitted_ring(const KdaKernels& kernels, const ChunkedKernel& kernel, b
                                    .decay_by_head = spec.decay_by_head,
                                    .fp32_gates = spec.gate == KdaSpec::Gate::kGiven && !spec.decay_by_head,
                                    .precise = precise};
-  const int static_bytes = kg::round_up(
-      kg::kda::kSequenceBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
+  const int static_bytes =
+      kg::round_up(kg::kda::kRunBytes + kg::kda::head_weight_bytes(spec.head_dim, spec.v_head_dim), kg::kSwizzleBytes);
   const int stages = std::min(kernel.most_stages, (kernels.target.max_shared_bytes - static_bytes) / chunk.bytes());
-  const bool lends = kernels.target.has_wgmma() && kernel.consumers + stages > 3 * kg::kWarpgroupWarps;
-  // Precise chunks go through mma.sync, where the recurrence needs fewer registers, and their producers need more.
-  return {chunk, kernel.consumers, stages, lends ? kernel.lent_registers / (kernel.outputs ? chunk.terms() : 1) : 0};
+  return {chunk, kernel.consumers, stages};
 }
 
 // Writes a kg::kda::ChunkedConfig.
 GeneratedKernel generate(const KdaKernels& kernels, ChunkedKernel kernel) {
   const KdaSpec& spec = kernels.spec;
-  const RingLayout ring = fitted_ring(kernels, kernel, false);
-  const RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot(spec));
+  RingLayout ring = fitted_ring(kernels, kernel, false);
+  RingLayout precise_ring = fitted_ring(kernels, kernel, may_overshoot(spec));
+  if (kernels.target.has_wgmma() && ring.threads() > 3 * kg::kWarpgroupThreads) {
+    ring.lent_registers = kernel.lent_registers;
+    // Precise chunks go through mma.sync, where the recurrence needs fewer registers, and their producers need more.
+    precise_ring.lent_registers = kernel.lent_registers / (kernel.outputs ? precise_ring.chunk.terms() : 1);
+  }
   KernelStub stub = config_of(kernels);
   for (const auto& [name, layout] : {std::pair("kRing", ring), std::pair("kPreciseRing", precise_ring)}) {
     stub.constant("kg::kda::RingLayout", name,
@@ -108,9 +111,9 @@ GeneratedKernel KdaKernels::decode() const {
 
 GeneratedKernel KdaKernels::fused() const {
   const int columns = kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
-  // Over twelve warps leave each thread 128 registers. At head size 256 the state alone fills those, and precise chunks
-  // need a few more.
-  const bool few_warps = spec.head_dim == 256 || (may_overshoot(spec) && !target.has_wgmma());
+  // Over twelve warps leave each thread 128 registers. At head size 256 the state alone fills those. Two tiles of state
+  // need a few more, as do precise chunks where no registers are lent.
+  const bool few_warps = spec.head_dim == 256 || columns == 256 || (may_overshoot(spec) && !target.has_wgmma());
   const std::string tiles = formatted("{} value channels of a head", columns);
   return generate(*this, {.entry = {"kda/fused.cuh", "fused", "kda_fused", 0, 1, 0, tiles},
                           .columns = columns,

@@ -13,7 +13,7 @@ template <class Config>
 struct HeadRun {
   const Params& params;
   const Sequence<Config>& sequence;
-  int value_head;
+  const int& value_head;
   int first_column;
 
   HeadProjections<Config> projections() const { return {params, value_head}; }

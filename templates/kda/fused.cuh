@@ -43,7 +43,7 @@ void fused(const Params& params) {
     if (slice == 0) write_zeros(params, sequence, value_head, 1);
     return;
   }
-  const HeadRun<Config> run{params, in_shared_memory(sequence), value_head, slice * Config::kRing.chunk.columns};
+  const auto run = run_in_shared_memory(params, sequence, value_head, slice);
   run_chunks(
       run, [&](auto ring) { run_recurrence(run, ring); },
       [&] {

@@ -22,6 +22,7 @@ class StateTile {
       x = pair.x;
       y = pair.y;
     });
+    if constexpr (Config::kWgmma) tie_to_accumulators();
   }
 
   void store(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
@@ -84,6 +85,13 @@ class StateTile {
   }
 
  private:
+  // Adds zeros on the tensor cores. ptxas would keep values that were loaded one by one in registers of their own, and
+  // copy all of them out of wgmma's for every chunk.
+  void tie_to_accumulators() {
+#pragma unroll
+    for (auto& fragment : state_.fragments[0]) mma(Operand{}, fragment, {}, 0, 0);
+  }
+
   // Calls visit(address, bytes to the second value, first value, second value) for neighbouring key channels.
   template <class Visit>
   void for_each_pair(Matrix stored, int first_column, Visit visit) {

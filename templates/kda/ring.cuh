@@ -13,13 +13,18 @@ namespace kg::kda {
 
 // Neither role has registers to spare for what it reads once a chunk or less. The whole block calls this, once.
 template <class Config>
-const Sequence<Config>& in_shared_memory(const Sequence<Config>& sequence) {
-  __shared__ Vec16 storage[kSequenceBytes / kVecBytes];
-  static_assert(sizeof(sequence) <= kSequenceBytes);
-  auto& copy = reinterpret_cast<Sequence<Config>&>(storage);
-  if (thread_index() == 0) copy = sequence;
+HeadRun<Config> run_in_shared_memory(const Params& params, const Sequence<Config>& sequence, int value_head,
+                                     int slice) {
+  struct Shared {
+    Sequence<Config> sequence;
+    int value_head;
+  };
+  __shared__ Vec16 storage[kRunBytes / kVecBytes];
+  static_assert(sizeof(Shared) <= kRunBytes);
+  auto& shared = reinterpret_cast<Shared&>(storage);
+  if (thread_index() == 0) shared = {sequence, value_head};
   __syncthreads();
-  return copy;
+  return {params, shared.sequence, shared.value_head, slice * Config::kRing.chunk.columns};
 }
 
 // A consumer warp's place in the ring.

@@ -60,8 +60,8 @@ struct RingLayout {
   constexpr int bytes() const { return stages * chunk.bytes(); }
 };
 
-// Static shared memory holds a Sequence and the HeadWeights.
-inline constexpr int kSequenceBytes = 64;
+// Static shared memory holds a block's run of tokens and the HeadWeights.
+inline constexpr int kRunBytes = 64;
 
 constexpr int head_weight_bytes(int head_dim, int value_dim) {
   return (2 * head_dim + value_dim) * kConvTaps * 2 + 4 * (head_dim + value_dim);

@@ -120,7 +120,7 @@ void summarise(const Params& params) {
   if (tokens.length == 0) return;
   tokens.part_slot = placement.first_slot + part;
 
-  const HeadRun<Config> run{params, in_shared_memory(tokens), value_head, slice * Config::kRing.chunk.columns};
+  const auto run = run_in_shared_memory(params, tokens, value_head, slice);
   const auto consume = [&](auto ring) {
     SummaryTile<Config> tile;
 #pragma unroll 1
