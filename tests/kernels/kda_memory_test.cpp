@@ -146,7 +146,8 @@ class KdaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(KdaSpills, NoneAtHeadSize128) {
   for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative),
-                                  kda_spec(kKimiLayer, R"("beta": "double_sigmoid")")}) {
+                                  kda_spec(R"("num_heads": 2, "head_dim": 128, "state_layout": "kv", "conv_width": 4,
+                                              "output_norm": "sigmoid", "beta": "double_sigmoid")")}) {
     expect_no_spills(spec, GetParam());
   }
 }

@@ -33,6 +33,7 @@ VARIANTS = [
 MLA = {"op": "mla", "num_heads": 128, "scale": 0.135234, "page_size": 64}
 SPARSE_MLA = MLA | {"kv_dtype": "fp8_block", "topk": 2048}
 INDEXER = {"op": "dsa_index", "num_heads": 64, "topk": 2048, "page_size": 64}
+KDA = {"op": "kda", "num_heads": 2, "head_dim": 128, "state_layout": "vk", "conv_width": 4, "output_norm": "sigmoid"}
 CACHE = {"num_kv_heads": 2, "head_dim": 128, "page_size": 12}
 
 # Each kernel that has wgmma, with its specs.
@@ -42,6 +43,7 @@ WARPGROUP_KERNELS = [
     (MLA, "mla_extend"),
     (SPARSE_MLA, "mla_sparse"),
     (INDEXER, "dsa_score"),
+    (KDA, "kda_fused"),
 ]
 EVERY_OPERATOR = [
     ATTENTION | {"head_dim": 128},
@@ -49,7 +51,7 @@ EVERY_OPERATOR = [
     MLA | {"num_heads": 16},
     SPARSE_MLA,
     INDEXER,
-    {"op": "kda", "num_heads": 2, "head_dim": 128, "state_layout": "vk", "conv_width": 4, "output_norm": "sigmoid"},
+    KDA,
     {"op": "kv_append", "rope": "half", "num_heads": 8} | CACHE,
     {"op": "kv_gather"} | CACHE,
     {"op": "kv_copy_pages", "page_bytes": 4096},
@@ -148,6 +150,11 @@ class Hopper(unittest.TestCase):
         self.assert_asynchronous(listing_of(MLA, "mla_extend"))
         self.assert_asynchronous(listing_of(SPARSE_MLA, "mla_sparse"))
         self.assert_asynchronous(listing_of(INDEXER, "dsa_score"))
+
+    def test_kda_waits_for_its_products_only_between_the_steps_of_a_chunk(self):
+        code = listing_of(KDA, "kda_fused")
+        self.assertEqual(code.count("HGMMA"), 12)
+        self.assertEqual(re.findall(r"DEPBAR.LE gsb0, 0x(\d)", code), ["0", "0", "1", "0"])
 
     def test_the_checks_see_every_instruction_and_register(self):
         def check(kernel):
