@@ -19,7 +19,7 @@ struct PlanChoices {
   Route route = Route::kPlanned;
   int quarter_waves = 0;  // the most blocks of a launch that splits keys among its blocks
   int slices_per_sm = 0;  // of the indexer's selection
-  int scan_warps = 0;     // of KDA's multi-kernel plan
+  int scan_warps = 0;     // tiles of 16 value channels in a block of KDA's join
 
   // `wave` is the blocks that the GPU holds at once.
   std::int64_t blocks_or(std::int64_t planned, std::int64_t wave) const {

@@ -92,7 +92,7 @@ void write_zeros(const Params& params, const Sequence<Config>& sequence, int fir
   }
 }
 
-// The kernel kda_finish, last in the multi-kernel plan. The norm needs whole rows, which no scan block had.
+// The kernel kda_finish, for heads that kda_fused takes in slices. The norm needs whole rows.
 template <LayerConfig Config>
 void epilogue(const Params& params) {
   const auto round = RoundOfBlock<Config>::find(params);

@@ -38,24 +38,26 @@ std::vector<Spec> specs_of_every_size() {
   return specs;
 }
 
-TEST(KdaKernelSet, AreSixAtMostAndFitForEveryPairOfHeadSizesOnEveryTarget) {
+TEST(KdaKernelSet, AreFiveAtMostAndFitForEveryPairOfHeadSizesOnEveryTarget) {
   for (const Spec& spec : specs_of_every_size()) {
     for (const Target& target : all_targets()) {
       SCOPED_TRACE(formatted("{} on {}", spec.canonical, target.name));
-      const KdaKernels kernels(std::get<KdaSpec>(spec.op), target);
-      ASSERT_GE(kernels.round.chunks, 1);
-      ASSERT_LE(kernels.round_bytes() + kernels.round.weight_bytes(), target.max_shared_bytes);
-      ASSERT_GE(kernels.precise_round.chunks, 1);
-      ASSERT_GE(kernels.scan_stages, 2);
-      ASSERT_LE(kernels.scan_stages * kernels.round.chunk.prepared().bytes(), target.max_shared_bytes);
-      ASSERT_THAT(kernel_set(spec, target).size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
+      const auto& layer = std::get<KdaSpec>(spec.op);
+      const std::vector<GeneratedKernel> kernels = kernel_set(spec, target);
+      ASSERT_THAT(kernels.size(), testing::AllOf(testing::Ge(2), testing::Le(5)));
+      for (const GeneratedKernel& kernel : kernels) {
+        ASSERT_LE(kernel.shared_bytes + kg::kda::head_weight_bytes(layer.head_dim, layer.v_head_dim),
+                  target.max_shared_bytes);
+        ASSERT_THAT(kernel.source.text, testing::Not(testing::HasSubstr(".stages = 0")));
+      }
     }
   }
 }
 
 TEST(KdaKernelSet, HavePreciseChunksOnlyWhereATokenCanOvershoot) {
   const auto has_them = [](std::string_view fields) {
-    return KdaKernels(std::get<KdaSpec>(whole_layer(2, fields).op), default_target()).precise_round.chunk.precise;
+    const KdaKernels kernels{std::get<KdaSpec>(whole_layer(2, fields).op), default_target()};
+    return kernels.fused().source.text.find("kMayOvershoot = true") != std::string::npos;
   };
   EXPECT_FALSE(has_them(""));
   for (const char* fields : {R"("beta": "given")", R"("beta": "double_sigmoid")", R"("qk_l2norm": false)"}) {

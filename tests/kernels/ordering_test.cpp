@@ -92,18 +92,20 @@ TEST_F(Ordering, NoOrderOfBlocksAndWarpsChangesABit) {
     std::string spec;
     std::string_view target;
     std::string_view workload;
+    Choices choices = {};
   };
   constexpr std::string_view kMixed = "q=150,kv=300+q=3,kv=700+kv=1500";
-  for (const auto& [spec, target, workload] : std::vector<Case>{
+  for (const auto& [spec, target, workload, choices] : std::vector<Case>{
            {paged_attention(), "sm_80", kMixed},
            {paged_attention(), "sm_90a", kMixed},
            {paged_attention(), "sm_90a", "kv=900+kv=70+kv=300"},
            {paged_attention(), "sm_90a", "q=60,kv=2500+kv=300"},
            {document_attention(), "sm_90a", "q=200+q=90"},
-           {kda_spec(kKimiLayer), "sm_90a", "q=100+q=1+q=20"},
+           {kda_spec(kKimiLayer), "sm_90a", "q=100+q=1+q=20", {{"route", "spread"}}},
+           {kda_spec(kGatedDeltaLayer), "sm_90a", "q=20+q=1"},
            {std::string(kIndexer), "sm_90a", "q=3,kv=700+kv=33000"},
        }) {
-    const Rig rig(spec, {.target = target, .sm_count = 6});
+    const Rig rig(spec, {.target = target, .sm_count = 6, .choices = choices});
     const harness::TensorSet inputs = rig.random_inputs(workload);
     const Outcome in_order = rig.check(inputs);
     for (const char* seed : {"1", "2"}) {

@@ -99,7 +99,7 @@ TOKENS = prefill(1, batch=3)
 KDA = Operator(
     small=[
         *(Case(spec, batch) for spec in (KIMI, GATED_DELTA) for batch in (PROMPTS, TOKENS)),
-        Case(K3_SHARD, prefill(200)),
+        Case(K3_SHARD | {"name": "kimi-k3-of-48", "num_heads": 2}, prefill(700)),
         Case(DRAFTS, prefill(4) + prefill(2)),
     ],
     graphs=[
@@ -117,6 +117,7 @@ KDA = Operator(
         Case(GATED_DELTA, prefill(1024, batch=8)),
         Case(GATED_DELTA, prefill(1, batch=128)),
     ],
+    has_wgmma_kernels=True,
 )
 
 LATENT = {"name": "deepseek-v3", "op": "mla", "num_heads": 128, "scale": 0.13523378, "page_size": 64}
