@@ -124,7 +124,7 @@ void summarise(const Params& params) {
   const auto consume = [&](auto ring) {
     SummaryTile<Config> tile;
 #pragma unroll 1
-    for (int left = run.chunks(); left > 0; --left) {
+    for (int turn = 0; turn < run.chunks(); ++turn) {
       const auto chunk = ring.wait();
       if (tile.has_this_warp()) tile.prepend(chunk);
       ring.release();
