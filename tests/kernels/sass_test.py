@@ -44,6 +44,7 @@ WARPGROUP_KERNELS = [
     (SPARSE_MLA, "mla_sparse"),
     (INDEXER, "dsa_score"),
     (KDA, "kda_fused"),
+    (KDA, "kda_summarise"),
 ]
 EVERY_OPERATOR = [
     ATTENTION | {"head_dim": 128},
