@@ -17,12 +17,8 @@ using kg::round_up;
 using std::int64_t;
 namespace dsa = kg::dsa;
 
-constexpr int kScoreBlocksPerSm = 2;
-constexpr int kSelectBlocksPerSm = 2;
-// Slices are added until the select kernel has this many blocks for each SM. Those of short rows exit at once.
-constexpr int kSlicesPerSm = 4;
-// Later tokens see more keys, which equal splits ignore, so a large call gets several waves to even that out.
-constexpr int kMostScoreWaves = 8;
+// Rows are shared among blocks until the select kernel has this many for each SM. Those of short rows exit at once.
+constexpr int kRowBlocksPerSm = 12;
 constexpr int64_t kMostPieces = 4096;
 
 KernelStub select_config(const DsaIndexSpec& spec) {
@@ -32,66 +28,76 @@ KernelStub select_config(const DsaIndexSpec& spec) {
   return stub;
 }
 
-// `query_bytes` of shared memory lie beside the stages.
-GeneratedKernel emit_score(const DsaIndexSpec& spec, const Target& target, std::string_view architecture,
-                           int query_bytes) {
-  const int block_bytes = target.shared_bytes_per_sm / kScoreBlocksPerSm - kReservedSharedBytes - query_bytes;
-  const int stages = std::min(block_bytes / dsa::kStageBytes, 4);
+GeneratedKernel emit_select(const DsaIndexSpec& spec, const Target& target) {
+  const bool in_slices = dsa::selects_in_slices(spec.topk);
+  const int bytes = dsa::kHistogramBytes + (in_slices ? dsa::kSliceBytes : 0);
+  const int blocks_per_sm = std::min(target.shared_bytes_per_sm / (bytes + kReservedSharedBytes), 3);
+  return select_config(spec).finish({"dsa/select.cuh", "select", "dsa_select", dsa::kSelectThreads, blocks_per_sm,
+                                     bytes, in_slices ? formatted("slices of {} scores", dsa::kSliceScores) : "a row"});
+}
+
+// One architecture's score kernel.
+struct ScoreConfig {
+  std::string_view architecture;
+  int threads;
+  int blocks_per_sm;
+  int tile_tokens;
+  int stages;
+  int shared_bytes;
+};
+
+GeneratedKernel emit_score(const DsaIndexSpec& spec, const ScoreConfig& config) {
   KernelStub stub = select_config(spec);
   stub.element_type("Element", spec.dtype);
   stub.constant("kHeads", spec.num_heads);
   stub.constant("kHadamard", spec.hadamard);
   stub.constant("kCopyBytes", spec.page_alignment());
-  stub.constant("kStages", stages);
-  return stub.finish({formatted("dsa/{}.cuh", architecture), formatted("{}::score", architecture), "dsa_score",
-                      dsa::kScoreThreads, kScoreBlocksPerSm, stages * dsa::kStageBytes + query_bytes,
-                      formatted("{} tokens x {} keys, {} stages", dsa::kTileTokens, dsa::kTileKeys, stages)});
+  stub.constant("kTileTokens", config.tile_tokens);
+  stub.constant("kStages", config.stages);
+  return stub.finish({formatted("dsa/{}.cuh", config.architecture), formatted("{}::score", config.architecture),
+                      "dsa_score", config.threads, config.blocks_per_sm, config.shared_bytes,
+                      formatted("{} tokens x {} keys, {} stages", config.tile_tokens, dsa::kTileKeys, config.stages)});
 }
 
-// The workspace's bytes for each token of a piece. Every array's rows are whole sectors.
+int64_t slices_of(int64_t capacity) { return ceil_div<int64_t>(capacity, dsa::kSliceScores); }
+
+// The workspace's bytes for each token of a piece.
 struct RowSizes {
-  int64_t scores;
-  int64_t upper_level = 0;  // in entries
-  int64_t candidates = 0;   // for their scores, and again for their positions
-  int64_t counters = 0;
+  int64_t scores;    // in whole sectors
+  int64_t counters;  // a row has fewer joins than slices
 
-  RowSizes(const DsaIndexSpec& spec, int64_t capacity, int64_t slices) : scores(4 * round_up<int64_t>(capacity, 16)) {
-    if (slices == 1) return;
-    upper_level = round_up<int64_t>(slices * spec.topk, 8);
-    candidates = 4 * (upper_level + round_up<int64_t>(ceil_div<int64_t>(slices, dsa::kFanIn) * spec.topk, 8));
-    counters = 4 * int64_t{dsa::kRowCounters};
-  }
+  RowSizes(int64_t capacity, int64_t row_blocks)
+      : scores(4 * round_up<int64_t>(capacity, 16)), counters(row_blocks == 1 ? 0 : 4 * slices_of(capacity)) {}
 
-  int64_t total() const { return scores + 2 * candidates + counters; }
+  int64_t total() const { return scores + counters; }
 };
 
 int64_t budget_of(const DsaIndexSpec& spec) { return int64_t{spec.workspace_mib} << 20; }
 
-int64_t most_slices(const Machine& machine) {
+int64_t row_blocks_for(const DsaIndexSpec& spec, const Machine& machine, int64_t rows, int64_t capacity) {
+  if (!dsa::selects_in_slices(spec.topk)) return 1;
   const int tuned = machine.choices.slices_per_sm;
-  return int64_t{tuned != 0 ? tuned : kSlicesPerSm} * machine.sm_count;
-}
-
-int64_t slices_for(const DsaIndexSpec& spec, const Machine& machine, int64_t rows, int64_t capacity) {
-  const int64_t wanted = std::min(most_slices(machine) / rows, capacity / dsa::least_slice(spec.topk));
-  return std::clamp<int64_t>(wanted, 1, dsa::kMostSlices);
+  const int64_t blocks = int64_t{tuned != 0 ? tuned : kRowBlocksPerSm} * machine.sm_count;
+  // The fewest that take no more slices each.
+  const int64_t slices = slices_of(capacity);
+  return ceil_div(slices, ceil_div(slices, std::max<int64_t>(blocks / rows, 1)));
 }
 
 struct Pieces {
   int64_t rows;  // of each
-  int64_t slices;
+  int64_t row_blocks;
 };
 
 Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t tokens, int64_t capacity) {
-  const auto rows_within_budget = [&](int64_t slices) {
-    return budget_of(spec) / RowSizes(spec, capacity, slices).total();
+  const auto rows_within_budget = [&](int64_t row_blocks) {
+    return budget_of(spec) / RowSizes(capacity, row_blocks).total();
   };
   const int64_t most_rows = std::min(tokens, rows_within_budget(1));
   if (most_rows == 0) {
     refuse(
         "block_table: a row holds {} positions, so the scores of one token need {} MiB; "
         "narrow the table, or raise the spec's workspace_mib from {}",
-        capacity, ceil_div<int64_t>(RowSizes(spec, capacity, 1).total(), 1 << 20), spec.workspace_mib);
+        capacity, ceil_div<int64_t>(RowSizes(capacity, 1).total(), 1 << 20), spec.workspace_mib);
   }
   if (most_rows * kMostPieces < tokens) {
     refuse(
@@ -99,18 +105,17 @@ Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t
         "narrow the table, or raise the spec's workspace_mib",
         capacity, tokens, kMostPieces, spec.workspace_mib);
   }
-  int64_t slices = slices_for(spec, machine, most_rows, capacity);
-  while (2 * rows_within_budget(slices) < most_rows) slices /= 2;
-  const int64_t count = ceil_div(tokens, rows_within_budget(slices));
-  return {ceil_div(tokens, count), slices};
+  const int64_t row_blocks = rows_within_budget(2) == 0 ? 1 : row_blocks_for(spec, machine, most_rows, capacity);
+  const int64_t count = ceil_div(tokens, rows_within_budget(row_blocks));
+  return {ceil_div(tokens, count), row_blocks};
 }
 
-int64_t score_blocks(const Machine& machine, int64_t rows, int64_t sequences, int64_t capacity) {
-  const int64_t wave = int64_t{machine.sm_count} * kScoreBlocksPerSm;
-  const int64_t tiles = std::min(rows, rows / dsa::kTileTokens + sequences);
-  const int64_t waves = rows <= sequences ? 1 : std::clamp<int64_t>(4 * tiles / wave, 1, kMostScoreWaves);
+int64_t score_blocks(const ScoreConfig& config, const Machine& machine, int64_t rows, int64_t sequences,
+                     int64_t capacity) {
+  const int64_t wave = int64_t{machine.sm_count} * config.blocks_per_sm;
+  const int64_t tiles = std::min(rows, rows / config.tile_tokens + sequences);
   const int64_t steps = tiles * (1 + ceil_div<int64_t>(capacity, dsa::kTileKeys));
-  return std::min(machine.choices.blocks_or(wave * waves, wave), ceil_div<int64_t>(steps, dsa::kMinBlockSteps));
+  return std::min(machine.choices.blocks_or(wave, wave), ceil_div<int64_t>(steps, dsa::kMinBlockSteps));
 }
 
 class IndexArgument : public ArgumentBuilder<dsa::Params> {
@@ -124,7 +129,7 @@ class IndexArgument : public ArgumentBuilder<dsa::Params> {
     bind_matrix(params().indices, "indices", 0);
     bind(params().cu_seqlens_q, "cu_seqlens_q");
     params().sequence_count = static_cast<int>(bind(params().seq_lens, "seq_lens").sizes[0]);
-    params().slices = 1;
+    params().row_blocks = 1;
   }
 
   void bind_scratch(const RowSizes& sizes, const Pieces& pieces) {
@@ -136,11 +141,8 @@ class IndexArgument : public ArgumentBuilder<dsa::Params> {
       offset += pieces.rows * row_bytes;
     };
     place(scratch.scores, sizes.scores);
-    place(scratch.candidate_scores, sizes.candidates);
-    place(scratch.candidate_positions, sizes.candidates);
-    bind_workspace(scratch.counters, offset);
-    scratch.upper_level = sizes.upper_level;
-    params().slices = static_cast<int>(pieces.slices);
+    place(scratch.counters, sizes.counters);
+    params().row_blocks = static_cast<int>(pieces.row_blocks);
   }
 
   KernelLaunch launch_of(KernelId kernel, int64_t blocks) const {
@@ -159,8 +161,11 @@ class IndexArgument : public ArgumentBuilder<dsa::Params> {
 
 class Indexer final : public Implementation {
  public:
-  Indexer(const DsaIndexSpec& spec, std::function<GeneratedKernel()> score)
-      : spec_(spec), score_(add_kernel(std::move(score))) {
+  Indexer(const DsaIndexSpec& spec, const Target& target, const ScoreConfig& config)
+      : spec_(spec),
+        config_(config),
+        score_(add_kernel([=] { return emit_score(spec, config); })),
+        select_(add_kernel([=] { return emit_select(spec, target); })) {
     add_knob(waves_knob({2, 4, 8, 16, 32}));
     add_knob(count_knob("slices", &PlanChoices::slices_per_sm, {1, 2, 8}));
   }
@@ -177,15 +182,15 @@ class Indexer final : public Implementation {
     }
 
     const Pieces pieces = cut_into_pieces(spec_, machine, tokens, params.key_capacity);
-    const RowSizes sizes(spec_, params.key_capacity, pieces.slices);
+    const RowSizes sizes(params.key_capacity, pieces.row_blocks);
     argument.bind_scratch(sizes, pieces);
     LaunchBlock block{.workspace_bytes = static_cast<std::uint64_t>(pieces.rows * sizes.total())};
     for (int64_t first = 0; first < tokens; first += pieces.rows) {
       params.piece = {static_cast<int>(first), static_cast<int>(std::min(first + pieces.rows, tokens))};
       const int64_t rows = params.piece.size();
       block.launches.push_back(
-          argument.launch_of(score_, score_blocks(machine, rows, params.sequence_count, params.key_capacity)));
-      const int64_t blocks = rows * pieces.slices;
+          argument.launch_of(score_, score_blocks(config_, machine, rows, params.sequence_count, params.key_capacity)));
+      const int64_t blocks = rows * pieces.row_blocks;
       block.launches.push_back(params.piece.end == tokens ? argument.last_launch(select_, machine, call, blocks)
                                                           : argument.launch_of(select_, blocks));
     }
@@ -204,36 +209,34 @@ class Indexer final : public Implementation {
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
     const int64_t capacity = std::min(round_up<int64_t>(limits.kv_len, spec_.page_size), kMaxCount);
     if (capacity <= spec_.topk || limits.tokens == 0) return 0;
-    const int64_t score_bytes = RowSizes(spec_, capacity, 1).scores;
-    if (limits.tokens > budget_of(spec_) / score_bytes) return budget_of(spec_);
-    // A slice needs the most when its row has only two.
-    const int64_t slice_bytes = (RowSizes(spec_, 0, 2).total() + 1) / 2 + 64;
-    const int64_t row_slices = slices_for(spec_, machine, 1, capacity);
-    const int64_t slices = row_slices == 1 ? 0 : std::min(limits.tokens * row_slices, most_slices(machine));
-    return std::min(budget_of(spec_), limits.tokens * score_bytes + slices * slice_bytes);
+    const int64_t row_bytes = RowSizes(capacity, row_blocks_for(spec_, machine, 1, capacity)).total();
+    return limits.tokens > budget_of(spec_) / row_bytes ? budget_of(spec_) : limits.tokens * row_bytes;
   }
 
  private:
   DsaIndexSpec spec_;
+  ScoreConfig config_;
   KernelId score_;
-  KernelId select_ = add_kernel([this] {
-    return select_config(spec_).finish({"dsa/select.cuh", "select", "dsa_select", dsa::kSelectThreads,
-                                        kSelectBlocksPerSm, dsa::kSelectSharedBytes,
-                                        "a row, or a slice of a long one"});
-  });
+  KernelId select_;
 };
 
 }  // namespace
 
 ImplementationPtr dsa_index_sm80(const DsaIndexSpec& spec, const Target& target, const Choices& /*choices*/) {
-  return std::make_unique<Indexer>(spec, [=] { return emit_score(spec, target, "sm80", 0); });
+  constexpr int kBlocksPerSm = 2;
+  const int stages = std::min((target.shared_bytes_per_sm / kBlocksPerSm - kReservedSharedBytes) / dsa::kStageBytes, 4);
+  return std::make_unique<Indexer>(spec, target,
+                                   ScoreConfig{"sm80", dsa::sm80::kWarps * kg::kWarpSize, kBlocksPerSm,
+                                               dsa::sm80::kTileTokens, stages, stages * dsa::kStageBytes});
 }
 
 ImplementationPtr dsa_index_sm90(const DsaIndexSpec& spec, const Target& target, const Choices& /*choices*/) {
+  namespace sm90 = dsa::sm90;
   if (!target.has_wgmma()) return nullptr;
-  // wgmma reads the queries from shared memory.
-  constexpr int kQueryBytes = kg::kSwizzleBytes + dsa::kQueryTileBytes;
-  return std::make_unique<Indexer>(spec, [=] { return emit_score(spec, target, "sm90", kQueryBytes); });
+  return std::make_unique<Indexer>(
+      spec, target,
+      ScoreConfig{"sm90", (1 + sm90::kConsumerGroups) * kg::kWarpgroupThreads, 1,
+                  sm90::kQueryRows / sm90::padded_heads(spec.num_heads), sm90::kStages, sm90::kSharedBytes});
 }
 
 }  // namespace kernelgen

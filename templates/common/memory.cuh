@@ -166,8 +166,14 @@ inline u64 add_in_shared(u32 address, u64 amount) {
   return before;
 }
 
-// Both add one to a counter, atomically.
+// These add one to a counter, atomically.
 inline void count_in_shared(u32 address) { asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory"); }
+
+inline int take_ticket_in_shared(u32 address) {
+  int before;
+  asm volatile("atom.shared.add.u32 %0, [%1], 1;" : "=r"(before) : "r"(address) : "memory");
+  return before;
+}
 
 inline int count_in_global(u64 address) {
   int before;

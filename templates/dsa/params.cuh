@@ -7,33 +7,43 @@ namespace kg::dsa {
 
 inline constexpr int kHeadDim = 128;
 
-inline constexpr int kScoreWarps = 4;
-inline constexpr int kScoreThreads = kScoreWarps * kWarpSize;
-inline constexpr int kTileTokens = kScoreWarps;  // queries that share the loads of a key
-inline constexpr int kTileKeys = kScoreThreads;
-inline constexpr int kMostGroupHeads = 64;  // that a warp's registers hold
+inline constexpr int kTileKeys = 128;
 inline constexpr int kStageBytes = kTileKeys * (kHeadDim + 4);
-inline constexpr int kQueryTileBytes = kTileTokens * kMostGroupHeads * (kHeadDim + 4);
+inline constexpr int kMostPassHeads = 64;  // more take several passes over the keys
+inline constexpr int kQueryRowBytes = kHeadDim + 4;
 inline constexpr int kMinBlockSteps = 3;
 
+namespace sm80 {
+inline constexpr int kWarps = kTileKeys / kWarpSize;
+inline constexpr int kTileTokens = kWarps;
+}  // namespace sm80
+
+namespace sm90 {
+inline constexpr int kConsumerGroups = 2;
+inline constexpr int kGroupRows = 256;  // query heads, over all of a warpgroup's tokens
+inline constexpr int kQueryRows = kConsumerGroups * kGroupRows;
+inline constexpr int kStages = 8;
+inline constexpr int kQueryOffset = kStages * kStageBytes;
+inline constexpr int kBarrierOffset = kQueryOffset + kQueryRows * kQueryRowBytes;
+inline constexpr int kSharedBytes = kBarrierOffset + 16 * kStages;
+
+constexpr int padded_heads(int heads) { return heads <= 32 ? 32 : kMostPassHeads; }
+}  // namespace sm90
+
 inline constexpr int kSelectThreads = 512;
-inline constexpr int kRadixBits = 11;
-inline constexpr int kSelectSharedBytes = (4 << kRadixBits) + 256;
+inline constexpr int kHistogramBytes = 16 * kSelectThreads + 256;
 
-// A long row is cut into slices. The best of each are candidates, and up to kFanIn sets of them are joined at a time.
-inline constexpr int kFanIn = 8;
-inline constexpr int kMostSlices = kFanIn * kFanIn;
-inline constexpr int kRowCounters = kFanIn + 1;
+// A block selects among a slice of a row in its shared memory, unless topk is too large to thin a slice out.
+inline constexpr int kSliceScores = 32 * kSelectThreads;
+inline constexpr int kMostListed = 126;
+inline constexpr int kSliceBytes = 4 * kSliceScores + 8 * (kMostListed + 2);
 
-constexpr int least_slice(int topk) { return larger(16384, 4 * topk); }
+constexpr bool selects_in_slices(int topk) { return 4 * topk <= kSliceScores; }
 
 // Arrays in the workspace, with a row for each token of the piece.
 struct Scratch {
   Matrix scores;
-  Matrix candidate_scores;
-  Matrix candidate_positions;
-  u64 counters;     // kRowCounters a row, of the slices or groups that have finished
-  i64 upper_level;  // where in a row the candidates of groups start, after those of slices
+  Matrix counters;  // one for each join of slices, if blocks share a row
 };
 
 struct Params {
@@ -51,7 +61,7 @@ struct Params {
   int token_count;
   int key_capacity;
   int page_count;
-  int slices;  // blocks of the select kernel for each token
+  int row_blocks;  // of the select kernel, for each token
   int reserved;
 };
 
