@@ -61,13 +61,20 @@ GeneratedKernel emit_score(const DsaIndexSpec& spec, const ScoreConfig& config) 
 
 int64_t slices_of(int64_t capacity) { return ceil_div<int64_t>(capacity, dsa::kSliceScores); }
 
+// A slice's candidates replace its scores, of which the last may have too few.
+int64_t end_of_candidates(const DsaIndexSpec& spec, int64_t capacity) {
+  if (!dsa::selects_in_slices(spec.topk) || slices_of(capacity) == 1) return 0;
+  return (slices_of(capacity) - 1) * dsa::kSliceScores + 2 * int64_t{dsa::candidates_of(spec.topk)};
+}
+
 // The workspace's bytes for each token of a piece.
 struct RowSizes {
   int64_t scores;    // in whole sectors
   int64_t counters;  // a row has fewer joins than slices
 
-  RowSizes(int64_t capacity, int64_t row_blocks)
-      : scores(4 * round_up<int64_t>(capacity, 16)), counters(row_blocks == 1 ? 0 : 4 * slices_of(capacity)) {}
+  RowSizes(const DsaIndexSpec& spec, int64_t capacity, int64_t row_blocks)
+      : scores(4 * round_up<int64_t>(std::max(capacity, end_of_candidates(spec, capacity)), 16)),
+        counters(row_blocks == 1 ? 0 : 4 * slices_of(capacity)) {}
 
   int64_t total() const { return scores + counters; }
 };
@@ -90,14 +97,14 @@ struct Pieces {
 
 Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t tokens, int64_t capacity) {
   const auto rows_within_budget = [&](int64_t row_blocks) {
-    return budget_of(spec) / RowSizes(capacity, row_blocks).total();
+    return budget_of(spec) / RowSizes(spec, capacity, row_blocks).total();
   };
   const int64_t most_rows = std::min(tokens, rows_within_budget(1));
   if (most_rows == 0) {
     refuse(
         "block_table: a row holds {} positions, so the scores of one token need {} MiB; "
         "narrow the table, or raise the spec's workspace_mib from {}",
-        capacity, ceil_div<int64_t>(RowSizes(capacity, 1).total(), 1 << 20), spec.workspace_mib);
+        capacity, ceil_div<int64_t>(RowSizes(spec, capacity, 1).total(), 1 << 20), spec.workspace_mib);
   }
   if (most_rows * kMostPieces < tokens) {
     refuse(
@@ -182,7 +189,7 @@ class Indexer final : public Implementation {
     }
 
     const Pieces pieces = cut_into_pieces(spec_, machine, tokens, params.key_capacity);
-    const RowSizes sizes(params.key_capacity, pieces.row_blocks);
+    const RowSizes sizes(spec_, params.key_capacity, pieces.row_blocks);
     argument.bind_scratch(sizes, pieces);
     LaunchBlock block{.workspace_bytes = static_cast<std::uint64_t>(pieces.rows * sizes.total())};
     for (int64_t first = 0; first < tokens; first += pieces.rows) {
@@ -209,7 +216,7 @@ class Indexer final : public Implementation {
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
     const int64_t capacity = std::min(round_up<int64_t>(limits.kv_len, spec_.page_size), kMaxCount);
     if (capacity <= spec_.topk || limits.tokens == 0) return 0;
-    const int64_t row_bytes = RowSizes(capacity, row_blocks_for(spec_, machine, 1, capacity)).total();
+    const int64_t row_bytes = RowSizes(spec_, capacity, row_blocks_for(spec_, machine, 1, capacity)).total();
     return limits.tokens > budget_of(spec_) / row_bytes ? budget_of(spec_) : limits.tokens * row_bytes;
   }
 

@@ -78,6 +78,12 @@ void store_global(u64 address, const T& value) {
   store_global(address, 0, value);
 }
 
+// Under a branch, the compiler would move the arithmetic for the value there too, where it overlaps nothing.
+inline void store_global_if(bool condition, u64 address, float value) {
+  asm volatile("{ .reg .pred stores; setp.ne.u32 stores, %2, 0; @stores st.global.f32 [%0], %1; }" ::"l"(address),
+               "f"(value), "r"(u32{condition}));
+}
+
 // For data that no kernel of this call writes: the compiler may move the load above await_previous_kernel().
 template <class T>
 T read_constant(u64 address, i64 index) {
@@ -178,6 +184,13 @@ inline int take_ticket_in_shared(u32 address) {
 inline int count_in_global(u64 address) {
   int before;
   asm volatile("atom.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(address) : "memory");
+  return before;
+}
+
+// It also releases the writes before it, and acquires those before the earlier arrivals.
+inline int arrive_in_global(u64 address) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(address) : "memory");
   return before;
 }
 

@@ -39,6 +39,7 @@ inline constexpr int kMostListed = 126;
 inline constexpr int kSliceBytes = 4 * kSliceScores + 8 * (kMostListed + 2);
 
 constexpr bool selects_in_slices(int topk) { return 4 * topk <= kSliceScores; }
+constexpr int candidates_of(int topk) { return round_up(topk, 4); }
 
 // Arrays in the workspace, with a row for each token of the piece.
 struct Scratch {

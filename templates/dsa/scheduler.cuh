@@ -72,7 +72,7 @@ class Scheduler {
           const Span keys{own.begin * kTileKeys, own.end == own_steps ? visible : own.end * kTileKeys};
 #pragma unroll 1
           for (int head = 0; head < Config::kHeads; head += kMostPassHeads) {
-            visit(Pass{work.sequence.index, tokens, visible, keys, head});
+            visit(Pass{work.sequence.index, tokens, visible, keys, Config::kHeads > kMostPassHeads ? head : 0});
           }
         }
         if (member == tile) break;

@@ -30,45 +30,54 @@ struct KeyTile {
 // copies its scale, and its warp copies the values of those keys together.
 template <class Config>
 class KeyCopier {
+  static constexpr bool kWarpHasOnePage = Config::kPageSize % kWarpSize == 0;
+
  public:
   KeyCopier(const Params& params, int sequence, int end_key)
       : params_(params), table_(params.block_table.row(sequence)), end_key_(end_key) {}
 
   u32 look_up(int first_key) const {
-    const u32 key = first_key + thread_index();
+    const u32 key = first_key + (kWarpHasOnePage ? warp_key() : thread_);
     return key < end_key_ ? read_index(table_, key / Config::kPageSize) : -1;
   }
 
-  // A key that does not exist becomes zeros.
+  // Otherwise the first few tiles would each wait for DRAM in turn.
+  void prefetch_table(u32 first_key) const {
+    constexpr int kSectorEntries = 8;
+    const u32 entry = first_key / Config::kPageSize + thread_ * kSectorEntries;
+    if (entry <= (end_key_ - 1U) / Config::kPageSize) prefetch_to_l2(table_ + u64{entry} * sizeof(int));
+  }
+
+  // A key with no page becomes zeros. Others past the end may hold anything, which reaches only their own scores.
   void copy(KeyTile tile, int first_key, u32 page) const {
-    const u64 offset = (first_key + thread_index()) % Config::kPageSize;
+    const u32 offset = (first_key + thread_) % Config::kPageSize;
     const bool exists = page < params_.page_count;
     const u64 start = params_.pages.row(page);
-    cp_async<4>(tile.scale_address(thread_index()), start + i64{Config::kPageSize} * kHeadDim + 4 * offset, exists);
+    cp_async<4>(tile.scale_address(thread_), start + (Config::kPageSize * kHeadDim + 4 * offset), exists);
 
-    const u64 own_key = start + offset * kHeadDim;
-    const int row = lane_index() / kPanelVecs;
-    const int vec = lane_index() % kPanelVecs;
-    const auto cursor = tile.fp8.cursor(warp_index() * kWarpSize + row, vec);
-    // In one page, a warp's keys are evenly spaced.
-    constexpr bool kOnePage = Config::kPageSize % kWarpSize == 0;
-    const u64 first_source = from_lane(own_key, 0) + row * kHeadDim;
-    const u32 existing = lanes_where(exists) >> row;
+    const u32 row = thread_ % kWarpSize / kPanelVecs;
+    const u32 vec = thread_ % kPanelVecs;
+    const auto cursor = tile.fp8.cursor(warp_key() + row, vec);
+    const u64 first_source = start + ((first_key + warp_key()) % Config::kPageSize + row) * kHeadDim;
+    const u64 own_source = exists ? start + offset * kHeadDim : 0;
 #pragma unroll
     for (int step = 0; step < kWarpSize; step += kRowsPerCopy) {
-      const u64 source = kOnePage ? first_source + step * kHeadDim : from_lane(own_key, step + row);
+      const u64 source = kWarpHasOnePage ? first_source + step * kHeadDim : from_lane(own_source, step + row);
 #pragma unroll
       for (int byte = 0; byte < kVecBytes; byte += Config::kCopyBytes) {
         cp_async<Config::kCopyBytes>(cursor.step(step, 0) + byte, source + vec * kVecBytes + byte,
-                                     (existing >> step & 1) != 0);
+                                     kWarpHasOnePage ? exists : source != 0);
       }
     }
   }
 
  private:
+  u32 warp_key() const { return thread_ / kWarpSize * kWarpSize; }
+
   const Params& params_;
   u64 table_;
   int end_key_;
+  u32 thread_ = thread_index();
 };
 
 inline constexpr int kDepthSteps = kHeadDim / 32;
@@ -78,19 +87,30 @@ struct KeyFragment {
   u32 fp8[kDepthSteps][4];
   float scales[2];  // of this thread's two rows, without their signs
 
-  KeyFragment(KeyTile tile, int first_key) {
-    const int lane = lane_index();
+  // Where this thread reads in any tile.
+  struct Place {
+    u32 values[kDepthSteps];
+    u32 scale;
+
+    explicit Place(int first_key) : scale(KeyTile{}.scale_address(first_key + lane_index() / kQuadSize)) {
+      const auto cursor = KeyTile{}.fp8.cursor(first_key + lane_index() % 16, lane_index() / 16);
+#pragma unroll
+      for (int depth = 0; depth < kDepthSteps; ++depth) values[depth] = cursor.step(0, 2 * depth);
+    }
+  };
+
+  // `skipped` keys after the place, which is a multiple of 8.
+  KeyFragment(KeyTile tile, const Place& place, int skipped) {
     u32 signs[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float scale = load_shared_float(tile.scale_address(first_key + lane / kQuadSize + 8 * half));
+      const float scale = load_shared_float(place.scale + (tile.fp8.address + (skipped + 8 * half) * sizeof(float)));
       signs[half] = scale < 0 ? 0x80808080U : 0;
       scales[half] = fabsf(scale);
     }
-    const auto cursor = tile.fp8.cursor(first_key + lane % 16, lane / 16);
 #pragma unroll
     for (int depth = 0; depth < kDepthSteps; ++depth) {
-      ldmatrix(fp8[depth], cursor.step(0, 2 * depth));
+      ldmatrix(fp8[depth], place.values[depth] + (tile.fp8.address + skipped * kHeadDim));
 #pragma unroll
       for (int word = 0; word < 4; ++word) fp8[depth][word] ^= signs[word % 2];
     }
@@ -147,8 +167,9 @@ inline void add_heads(float& upper, float& lower, const float (&dots)[4], Float2
 }
 
 // Later passes add to the scores of the first.
-inline void write_score(u64 scores, int position, float score, int first_head) {
-  store_global<float>(scores, position, first_head == 0 ? score : score + load_global<float>(scores, position));
+inline void write_score(u64 address, float score, int first_head, bool writes) {
+  if (first_head != 0 && writes) score += load_global<float>(address);
+  store_global_if(writes, address, score);
 }
 
 }  // namespace kg::dsa

@@ -12,107 +12,108 @@ namespace kg::dsa {
 
 // Whether this block is the last of `members` to get here. If so, it may read all that the others wrote before.
 inline bool arrives_last(u64 counter, int members) {
-  __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && count_in_global(counter) == members - 1;
-  __threadfence();
-  return __syncthreads_or(last) != 0;
+  // The vote shows the compiler that the answer is uniform, which keeps the tree's state in uniform registers.
+  return any_lane(__syncthreads_or(threadIdx.x == 0 && arrive_in_global(counter) == members - 1) != 0);
 }
 
+constexpr int floor_log2(u32 value) { return value == 1 ? 0 : 1 + floor_log2(value / 2); }
+
 // A node of the tree leaves its candidates where its first slice's scores were: their scores, then their positions.
+// NaN stands in for any that it lacks. None of those is selected in the end, since topk others rank before it.
 template <int kTopk>
 class SelectionTree {
-  // NaN fills the last vector. It is never selected, since all of the same node's candidates rank before it.
-  static constexpr u32 kCandidates = round_up(kTopk, 4);
-  static constexpr u32 kFanIn = kSliceScores / kCandidates;
-  static constexpr int kOwnPlaces = ceil_div<int>(kCandidates, kSelectThreads);
+  static constexpr u32 kCandidates = candidates_of(kTopk);
+  static constexpr int kLevelBits = floor_log2(kSliceScores / kCandidates);
+  static constexpr u32 kScoreBytes = sizeof(float);
 
  public:
-  SelectionTree(const Params& params, int row, u32 visible)
-      : params_(params), row_(row), visible_(visible), slices_(ceil_div<u32>(visible, kSliceScores)) {}
+  SelectionTree(const Params& params, int row, u32 visible) : params_(params), row_(row), visible_(visible) {}
 
   // Takes this block's slices, and each join that it is the last to arrive at.
   void select(u32 first_slice) const {
 #pragma unroll 1
-    for (u32 slice = first_slice; slice < slices_; slice += params_.row_blocks) {
-      Node node{slice, 0, edge(slice + 1) - edge(slice)};
-      u32 span = 1;  // the slices under a node of this level
-      u32 first_counter = 0;
+    for (u32 slice = first_slice; slice <= last_slice(); slice += params_.row_blocks) {
 #pragma unroll 1
-      for (u32 index = slice, nodes = slices_;;) {
-        select_in(node, nodes == 1);
-        if (nodes == 1) return;
-        const u32 group = index / kFanIn;
-        const u32 members = smaller(kFanIn, nodes - group * kFanIn);
-        if (!is_last(first_counter + group, index % kFanIn, members)) break;
-        node = {group * kFanIn * span, span, members * kCandidates};
-        span *= kFanIn;
-        index = group;
-        nodes = ceil_div(nodes, kFanIn);
-        first_counter += nodes;
+      for (int bits = 0;;) {
+        select_in(node_above(slice, bits), last_slice() >> bits == 0);
+        if (last_slice() >> bits == 0) return;
+        // An only child stands for its parent.
+        do bits += kLevelBits;
+        while (children(slice, bits) == 1);
+        if (!is_last(slice, bits)) break;
       }
     }
   }
 
  private:
   struct Node {
-    u32 first_slice;
-    u32 child_span;  // in slices; 0 for a slice itself
+    u32 first_position;
+    u32 gap;  // between the candidates' scores of one child and the next; 0 for a slice
     u32 count;
+
+    // Where a score lies, from the first position on.
+    u32 place_of(u32 index) const { return index + index / kCandidates * gap; }
   };
 
-  // Slices are whole vectors, and equal within one. So each of several has room for its candidates.
-  u32 first_position(u32 slice) const { return 4 * (slice * slice_fours_ + smaller(slice, longer_slices_)); }
-  u32 edge(u32 slice) const { return smaller(first_position(slice), visible_); }
-  u64 start_of(u32 slice) const {
-    return params_.scratch.scores.row(row_) + u64{first_position(slice)} * sizeof(float);
+  u32 last_slice() const { return (visible_ - 1) / kSliceScores; }
+
+  // The slices under a node differ only in their low `bits`.
+  u32 last_under(u32 slice, int bits) const { return smaller(slice | ((1U << bits) - 1), last_slice()); }
+  u32 children(u32 slice, int bits) const {
+    return (last_under(slice, bits) >> (bits - kLevelBits)) % (1 << kLevelBits) + 1;
   }
 
-  u64 candidate_address(const Node& node, u32 index) const {
-    return start_of(node.first_slice + index / kCandidates * node.child_span) + index % kCandidates * sizeof(float);
+  Node node_above(u32 slice, int bits) const {
+    const u32 first = (slice >> bits << bits) * kSliceScores;
+    if (bits == 0) return {first, 0, smaller<u32>(visible_ - first, kSliceScores)};
+    return {first, (u32{kSliceScores} << (bits - kLevelBits)) - kCandidates, children(slice, bits) * kCandidates};
   }
 
-  // A block that has the row to itself takes the slices in order.
-  bool is_last(u32 counter, u32 member, u32 members) const {
-    if (params_.row_blocks != 1)
-      return arrives_last(params_.scratch.counters.row(row_) + counter * sizeof(int), members);
+  // A join has the counter of its second child's first slice. A block that has the row to itself needs none.
+  bool is_last(u32 slice, int bits) const {
+    const u32 counter = (slice >> bits << bits) + (1U << (bits - kLevelBits));
+    const u64 address = params_.scratch.counters.row(row_) + counter * sizeof(int);
+    if (params_.row_blocks != 1) return arrives_last(address, children(slice, bits));
     __syncthreads();
-    return member == members - 1;
+    return slice == last_under(slice, bits);
   }
 
   void select_in(const Node& node, bool is_root) const {
-    const bool is_slice = node.child_span == 0;
-    const u64 start = start_of(node.first_slice);
-    const Slice slice(
-        node.count, [&](u32 four) { return is_slice ? start + four * kVecBytes : candidate_address(node, 4 * four); });
-    slice.select(kTopk);
+    constexpr int kOwnPlaces = ceil_div<int>(kCandidates, kSelectThreads);
+    const u64 start = params_.scratch.scores.row(row_) + u64{node.first_position} * kScoreBytes;
+    const u32 found = smaller<u32>(kTopk, node.count);
+    const Slice slice(node.count, [&](u32 index) { return start + u64{node.place_of(index)} * kScoreBytes; });
+    slice.select(found);
 
+    const u32 first_place = thread_index();
+    u32 indices[kOwnPlaces];
     u32 positions[kOwnPlaces];
 #pragma unroll
     for (int own = 0; own < kOwnPlaces; ++own) {
-      const u32 index = slice.best(smaller<u32>(own * kSelectThreads + thread_index(), kTopk - 1));
-      positions[own] = is_slice ? first_position(node.first_slice) + index
-                                : load_global<u32>(candidate_address(node, index), kCandidates);
+      indices[own] = slice.best(smaller(first_place + own * kSelectThreads, found - 1));
+      positions[own] = node.first_position + indices[own];
     }
-    if (!is_root && !is_slice) __syncthreads();  // the first child's positions are about to be overwritten
-    const u64 target = is_root ? params_.indices.row(params_.piece.begin + row_) : start + kCandidates * sizeof(float);
+    if (node.gap != 0) {
+#pragma unroll
+      for (int own = 0; own < kOwnPlaces; ++own) {
+        positions[own] = load_global<u32>(start + kCandidates * kScoreBytes, node.place_of(indices[own]));
+      }
+      if (!is_root) __syncthreads();  // the first child's positions are about to be overwritten
+    }
+    const u64 target = is_root ? params_.indices.row(params_.piece.begin + row_) : start + kCandidates * kScoreBytes;
 #pragma unroll
     for (int own = 0; own < kOwnPlaces; ++own) {
-      if (const u32 place = own * kSelectThreads + thread_index(); place < kTopk)
-        store_global(target, place, positions[own]);
+      const u32 place = first_place + own * kSelectThreads;
+      if (place < kTopk) store_global(target, place, positions[own]);
+      if (is_root || place >= kCandidates) continue;
+      store_global(start, place, place < found ? slice.score(indices[own]) : __uint_as_float(kNanBits));
     }
-    if (is_root) return;
-    for_each_own<kSelectThreads, kCandidates>([&](int place) {
-      store_global(start, place, place < kTopk ? slice.score(slice.best(place)) : __uint_as_float(kNanBits));
-    });
   }
 
   const Params& params_;
   int row_;
   u32 visible_;
-  u32 slices_;
-  u32 slice_fours_ = ceil_div(visible_, 4U) / slices_;
-  u32 longer_slices_ = ceil_div(visible_, 4U) % slices_;
 };
 
 // It must accept all that DsaIndexSpec::check_metadata does.
@@ -139,15 +140,15 @@ template <class Config>
   requires(Config::kTopk > 0 && Config::kPageSize > 0)
 void select(const Params& params) {
   if (Auditor::has_this_block(params.audit)) return audit<Config>(params, Auditor::in_last_blocks(params.audit));
-  const int row = blockIdx.x % params.piece.size();
-  const int row_block = blockIdx.x / params.piece.size();
+  const int row = warp_uniform(blockIdx.x % params.piece.size());
+  const int row_block = warp_uniform(blockIdx.x / params.piece.size());
   const int token = params.piece.begin + row;
   const Sequence sequence = Sequence::read(params, last_index_where(params.sequence_count, [&](int candidate) {
                                              return read_index(params.cu_seqlens_q, candidate) <= token;
                                            }));
   if (token < sequence.tokens.begin || token >= sequence.tokens.end) return;
 
-  const int visible = sequence.visible_to(token);
+  const int visible = warp_uniform(sequence.visible_to(token));
   const u64 indices = params.indices.row(token);
   if (visible > Config::kTopk) {
     if constexpr (selects_in_slices(Config::kTopk)) {

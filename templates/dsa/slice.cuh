@@ -20,14 +20,16 @@ class Slice {
   static_assert(kRun == 32 && kHistogramBytes % kPanelBytes == 0);
 
  public:
-  // source_of(n) is the address of the n-th four scores.
+  // source_of(index) is the address of four scores.
   template <class SourceOf>
   Slice(int count, SourceOf source_of) : count_(count) {
-    const auto cursor = tile().cursor(thread_index() / kPanelVecs, thread_index() % kPanelVecs);
+    const u32 thread = thread_index();
+    __builtin_assume(thread < kSelectThreads);
+    const auto cursor = tile().cursor(thread / kPanelVecs, thread % kPanelVecs);
 #pragma unroll
-    for (int first = 0; first < kSliceScores / 4; first += kSelectThreads) {
-      const int four = first + thread_index();
-      if (4 * four < count) cp_async_vec(cursor.step(first / kPanelVecs, 0), source_of(four), true);
+    for (int first = 0; first < kSliceScores; first += 4 * kSelectThreads) {
+      const u32 index = first + 4 * thread;
+      if (first < count) cp_async_vec(cursor.step(first / kRun, 0), source_of(index), index < count);
     }
     Histogram::clear();
     if (thread_index() == 0) store_shared(list_address(-1), Int2{});
@@ -87,14 +89,22 @@ class Slice {
   template <class Visit>
   void for_each_backwards(Visit visit) const {
     if (thread_index() * kRun >= count_) return;
-    const auto cursor = tile().cursor(thread_index(), 0);
-    Float4 next = load_shared_float4(cursor.step(0, kPanelVecs - 1));
+    const u32 run = tile().cursor(thread_index(), 0).address;
+    // In halves, since the compiler would load all at once and spill.
+#pragma unroll 1
+    for (int first = kPanelVecs / 2; first >= 0; first -= kPanelVecs / 2) {
+      Float4 fours[kPanelVecs / 2];
 #pragma unroll
-    for (int vec = kPanelVecs - 1; vec >= 0; --vec) {
-      const float scores[] = {next.w, next.z, next.y, next.x};
-      if (vec != 0) next = load_shared_float4(cursor.step(0, vec - 1));
+      for (int vec = 0; vec < kPanelVecs / 2; ++vec) {
+        fours[vec] = load_shared_float4(run ^ first * kVecBytes ^ (kPanelVecs / 2 - 1 - vec) * kVecBytes);
+      }
 #pragma unroll
-      for (const float score : scores) visit(score);
+      for (const Float4& four : fours) {
+        visit(four.w);
+        visit(four.z);
+        visit(four.y);
+        visit(four.x);
+      }
     }
   }
 

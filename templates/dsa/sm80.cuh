@@ -118,15 +118,16 @@ void score_pass(const Params& params, const Pass& pass) {
   __syncthreads();
   const Queries<Config> queries(staged, own_token);
   __syncthreads();
+  const KeyFragment::Place place(0);
   KeyLoader<Config> loader(params, pass.sequence, keys);
 #pragma unroll 1
   for (int first_key = keys.begin; first_key < keys.end; first_key += kTileKeys) {
     const KeyTile tile = loader.wait_for(first_key);
 #pragma unroll 1
     for (int key = first_own; key < smaller(kTileKeys, own_end - first_key); key += stride) {
-      const float score = queries.score({tile, key});
+      const float score = queries.score({tile, place, key});
       const int position = first_key + key + Queries<Config>::scored_key();
-      if (lane_index() % kQuadSize < 2) write_score(scores, position, score, pass.first_head);
+      write_score(scores + position * sizeof(float), score, pass.first_head, lane_index() % kQuadSize < 2);
     }
   }
   __syncthreads();

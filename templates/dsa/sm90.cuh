@@ -1,5 +1,6 @@
-// The indexer's scores by wgmma, as in DeepGEMM's MQA logits: a persistent kernel in which one warpgroup copies keys,
-// and the others multiply them, from registers, by queries that stay in shared memory.
+// The indexer's scores by wgmma, as in DeepGEMM's MQA logits. It is a persistent kernel. One warpgroup copies keys, and
+// two consumers multiply them, from registers, by queries that stay in shared memory. The consumers ping-pong, so one
+// sums over the heads of its tokens while the tensor cores work on the other's.
 #pragma once
 
 #include "dsa/scheduler.cuh"
@@ -10,151 +11,184 @@
 namespace kg::dsa::sm90 {
 
 inline constexpr int kConsumerWarps = kConsumerGroups * kWarpgroupWarps;
-inline constexpr int kProducerRegisters = 56;
-inline constexpr int kConsumerRegisters = 224;
+inline constexpr int kProducerRegisters = 40;
+inline constexpr int kConsumerRegisters = 232;
 
-struct Keys : TilePipeline<KeyTile, kStages, kStageBytes> {
-  Keys() : TilePipeline(kBarrierOffset, 0) {}
+class Keys : public Pipeline<kStages> {
+ public:
+  explicit Keys(u32 shared) : Pipeline(shared + kBarrierOffset) {}
+
+  KeyTile tile() const { return {barriers_ - kBarrierOffset + stage() * kStageBytes}; }
 };
 
-// A product has 64 query heads as its columns, and each lane of a quad gets 16 of them: a chain, which it sums in
-// order. Heads are placed so that a lane's chains are consecutive. With enough tokens, a lane then has all heads of its
+// Query heads are the columns of a product. Each lane of a quad gets 16 of every 64, and sums them in order as a chain.
+// Heads are placed so that a lane's chains are consecutive. With enough tokens, a lane then has all the heads of its
 // own tokens and needs no shuffle. Chains are added in pairs either way, so a score does not depend on the batch.
-inline constexpr int kProductRows = 64;
-inline constexpr int kChainHeads = kProductRows / kQuadSize;
-inline constexpr int kMostProducts = kGroupRows / kProductRows;
+inline constexpr int kChainHeads = 16;
+inline constexpr int kChainRows = kQuadSize * kChainHeads;
+inline constexpr int kMostChains = kGroupRows / kChainRows;
+
+template <int kCount>
+float sum_in_pairs(const float* terms) {
+  if constexpr (kCount == 1) {
+    return terms[0];
+  } else {
+    return sum_in_pairs<kCount / 2>(terms) + sum_in_pairs<kCount / 2>(terms + kCount / 2);
+  }
+}
+
+// ptxas moves a wait for wgmma above any arithmetic in its basic block. This ends the block, with a loop of one turn.
+inline void end_basic_block() {
+  while (any_lane(false)) {
+  }
+}
+
+// A warpgroup's query heads, of which each lane has kChains chains.
+template <class Config, int kChains>
+class Queries {
+  static constexpr int kProductChains = smaller(kChains, 2);
+  static constexpr int kProducts = kChains / kProductChains;
+  using Tile = QueryTile<Config, kQueryRows>;
+  using Dots = Accumulator<16, kProductChains * kChainRows>;
+
+ public:
+  using Sums = float[2][kChains];  // for a thread's two keys
+
+  Queries(Tile tile, int first_row) : tile_(tile), first_row_(first_row) {
+#pragma unroll
+    for (int eight = 0; eight < kChains * kChainRows / 8; ++eight)
+      factors_[eight] = tile.factors(first_row + 8 * eight);
+  }
+
+  // sums = factors . relu(K Q^T)
+  template <int kGroups>
+  void multiply(KeyFragment& keys, PingPong<kGroups> ping_pong, Sums& sums) const {
+    Dots dots[kProducts];
+    pin_operand(keys.fp8);
+    ping_pong.wait();
+    wgmma_fence();
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      const Descriptor heads(tile_.fp8, first_row_ + product * Dots::kColumns);
+      wgmma_fp8<false>(dots[product].fragments[0], keys.fp8[0], heads.along_rows(0));
+#pragma unroll
+      for (int depth = 1; depth < kDepthSteps; ++depth) {
+        wgmma_fp8<true>(dots[product].fragments[0], keys.fp8[depth], heads.along_rows(depth));
+      }
+      wgmma_commit();
+    }
+    ping_pong.pass();
+
+    wgmma_wait<kProducts - 1>(dots[0]);
+    sum_chains(dots[0], 0, sums);
+    if constexpr (kProducts == 2) {
+      // Those sums overlap the second product.
+      asm volatile("" : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1]));
+      end_basic_block();
+      wgmma_wait<0>(dots[1]);
+      sum_chains(dots[1], kProductChains, sums);
+    }
+  }
+
+ private:
+  void sum_chains(const Dots& dots, int first_chain, Sums& sums) const {
+    constexpr int kChainEights = kChainRows / 8;
+#pragma unroll
+    for (int eight = 0; eight < Dots::kColumns / 8; ++eight) {
+      const int chain = first_chain + eight / kChainEights;
+      add_heads(sums[0][chain], sums[1][chain], dots.fragments[0][eight], factors_[first_chain * kChainEights + eight]);
+    }
+  }
+
+  Tile tile_;
+  int first_row_;
+  Float2 factors_[kChains * kChainRows / 8];
+};
 
 template <class Config>
 class Consumer {
   static constexpr int kHeads = padded_heads(Config::kHeads);
   static constexpr int kTokenChains = kHeads / kChainHeads;
-  static constexpr int kGroupTokens = kGroupRows / kHeads;
-  using Dots = Accumulator<16, kProductRows>;
 
  public:
-  Consumer(const Params& params, int group) : params_(params), group_(group) {}
+  Consumer(const Params& params, int group, u32 shared)
+      : params_(params), group_(group), keys_(shared), queries_{shared + kQueryOffset} {}
 
-  // Warpgroups divide the tokens, or the keys if one of them can take all the tokens.
+  // The warpgroups divide the tokens, or the keys if one of them can take all the tokens.
   void score(const Pass& pass) {
     const int rows = warp_uniform(pass.tokens.size()) * kHeads;
-    const int products = rows <= kProductRows ? 1 : rows <= 2 * kProductRows ? 2 : kMostProducts;
+    const int chains = rows <= kChainRows ? 1 : rows <= 2 * kChainRows ? 2 : kMostChains;
     const bool divides_tokens = rows > kGroupRows;
-    fill_queries(pass, products, divides_tokens ? round_up(rows, kGroupRows) : products * kProductRows);
-    if (products == 1) return score_keys<1>(pass, false);
-    if (products == 2) return score_keys<2>(pass, false);
-    score_keys<kMostProducts>(pass, divides_tokens);
+    fill_queries(pass, chains, divides_tokens ? kQueryRows : chains * kChainRows);
+    if (chains == 1) return score_keys<1>(pass, false);
+    if (chains == 2) return score_keys<2>(pass, false);
+    score_keys<kMostChains>(pass, divides_tokens);
   }
 
  private:
-  void fill_queries(const Pass& pass, int products, int rows) const {
-    constexpr NamedBarrier<kConsumerWarps * kWarpSize> kConsumers{1};
+  void fill_queries(const Pass& pass, int chains, int rows) const {
+    const auto head_of = [&](u32 row) {
+      const u32 chain = (row / kGroupRows * kQuadSize + row / 2 % kQuadSize) * chains + row % kGroupRows / kChainRows;
+      const u32 head = chain % kTokenChains * kChainHeads + row % kChainRows / 8 * 2 + row % 2;
+      return QueryHead{pass.tokens.begin + static_cast<int>(chain / kTokenChains),
+                       pass.first_head + static_cast<int>(head)};
+    };
+    constexpr NamedBarrier<kConsumerWarps * kWarpSize> kConsumers{1 + kConsumerGroups};
     kConsumers.sync();
-    queries_.template fill<kConsumerWarps>(
-        params_, warp_index() - kWarpgroupWarps, rows, pass.tokens.end, [&](u32 row) {
-          const int chain = row / kGroupRows * (kGroupRows / kChainHeads) + row / 2 % kQuadSize * products +
-                            row % kGroupRows / kProductRows;
-          const int in_chain = row % kProductRows / 8 * 2 + row % 2;
-          return QueryHead{pass.tokens.begin + chain / kTokenChains,
-                           pass.first_head + chain % kTokenChains * kChainHeads + in_chain};
-        });
+    queries_.template fill<kConsumerWarps>(params_, warp_index() - kWarpgroupWarps, rows, pass.tokens.end, head_of);
     fence_proxy_async();
     kConsumers.sync();
   }
 
-  template <int kProducts>
+  template <int kChains>
   void score_keys(const Pass& pass, bool divides_tokens) {
-    constexpr int kLaneChains = smaller(kProducts, kTokenChains);  // of one token
-    constexpr int kLaneTokens = kProducts / kLaneChains;
+    constexpr int kLaneChains = smaller(kChains, kTokenChains);  // of one token
+    constexpr int kLaneTokens = kChains / kLaneChains;
     constexpr int kTokenLanes = kTokenChains / kLaneChains;
     const int first_row = divides_tokens ? group_ * kGroupRows : 0;
-    const Descriptor heads(queries_.fp8, first_row);
-    Float2 factors[kProducts][kProductRows / 8];
-#pragma unroll
-    for (int row = 0; row < kProducts * kProductRows; row += 8) {
-      factors[row / kProductRows][row % kProductRows / 8] = queries_.factors(first_row + row);
-    }
-    const int own_key = warp_index() % kWarpgroupWarps * 16;
-    const int quad = lane_index() / kQuadSize;
-    u64 scores[kLaneTokens];
+    const Queries<Config, kChains> queries(queries_, first_row);
+    const int warp_key = (divides_tokens ? 0 : group_ * kWarpgroupRows) + warp_index() % kWarpgroupWarps * 16;
+    const KeyFragment::Place place(warp_key);
+    const int own_key = warp_key + lane_index() / kQuadSize;
+    const int token = pass.tokens.begin + first_row / kHeads + lane_index() % kQuadSize / kTokenLanes * kLaneTokens;
+    const u64 scores = params_.scratch.scores.row(token - params_.piece.begin) + own_key * sizeof(float);
     int ends[kLaneTokens];
 #pragma unroll
     for (int own = 0; own < kLaneTokens; ++own) {
-      const int token =
-          pass.tokens.begin + first_row / kHeads + lane_index() % kQuadSize / kTokenLanes * kLaneTokens + own;
-      const bool writes = token < pass.tokens.end && lane_index() % kTokenLanes == 0;
-      scores[own] = params_.scratch.scores.row(token - params_.piece.begin) + (own_key + quad) * sizeof(float);
-      ends[own] = writes ? pass.visible_to(token) - (own_key + quad) : 0;
+      const bool writes = token + own < pass.tokens.end && lane_index() % kTokenLanes == 0;
+      ends[own] = writes ? pass.visible_to(token + own) - own_key : 0;
     }
 
-    const int first_own = divides_tokens ? 0 : group_ * kWarpgroupRows;
-    const int stride = divides_tokens ? kWarpgroupRows : kConsumerGroups * kWarpgroupRows;
-    const int end_key = warp_uniform(pass.keys.end);
+    // With fewer chains, memory is the limit.
+    const PingPong<kChains == kMostChains ? kConsumerGroups : 1> ping_pong{group_};
+    ping_pong.begin();
+    const u32 stride = divides_tokens ? kWarpgroupRows : kTileKeys;
+    const u32 end_key = round_up<u32>(warp_uniform(pass.keys.end), kTileKeys);
 #pragma unroll 1
-    for (int first_key = warp_uniform(pass.keys.begin); first_key < end_key; first_key += kTileKeys) {
-      const KeyTile tile = keys_.wait_for_tile();
-#pragma unroll 1
-      for (int key = first_own; key < kTileKeys; key += stride) {
-        KeyFragment keys(tile, key + own_key);
-        pin_operand(keys.fp8);
-        // Each product is summed while the tensor cores work on the next.
-        Dots dots[2];
-        float sums[2][kProducts] = {};
-        start_dots(dots[0], keys, heads, 0);
+    for (u32 first_key = warp_uniform(pass.keys.begin); first_key < end_key; first_key += stride) {
+      if (first_key % kTileKeys == 0) keys_.wait_full();
+      KeyFragment keys(keys_.tile(), place, first_key % kTileKeys);
+      if ((first_key + stride) % kTileKeys == 0) keys_.release();
+      float sums[2][kChains] = {};
+      queries.multiply(keys, ping_pong, sums);
+      // score = key scale * sum over heads
 #pragma unroll
-        for (int product = 0; product < kProducts; ++product) {
-          Dots& own = dots[product % 2];
-          if (product + 1 < kProducts) {
-            start_dots(dots[(product + 1) % 2], keys, heads, product + 1);
-            wgmma_wait<1>(own);
-          } else {
-            wgmma_wait<0>(own);
-          }
-#pragma unroll
-          for (int eight = 0; eight < kProductRows / 8; ++eight) {
-            add_heads(sums[0][product], sums[1][product], own.fragments[0][eight], factors[product][eight]);
-          }
-        }
-        // score = key scale * sum over heads of factor * relu(dot)
-#pragma unroll
-        for (int index = 0; index < 2 * kLaneTokens; ++index) {
-          const int own = index / 2;
-          const int half = index % 2;
-          const float sum = sum_across<kTokenLanes>(sum_in_pairs<kLaneChains>(&sums[half][own * kLaneChains]));
-          const float score = unfused_product(sum, keys.scales[half]);
-          const int position = first_key + key + 8 * half;
-          if (position < ends[own]) write_score(scores[own], position, score, pass.first_head);
-        }
+      for (int index = 0; index < 2 * kLaneTokens; ++index) {
+        const int own = index / 2;
+        const int half = index % 2;
+        const float sum = sum_across<kTokenLanes>(sum_in_pairs<kLaneChains>(&sums[half][own * kLaneChains]));
+        const u64 address = scores + own * params_.scratch.scores.row_stride + u64{first_key} * sizeof(float);
+        write_score(address + 8 * half * sizeof(float), unfused_product(sum, keys.scales[half]), pass.first_head,
+                    static_cast<int>(first_key) + 8 * half < ends[own]);
       }
-      keys_.release();
     }
-  }
-
-  // dots = K Q^T
-  template <class Heads>
-  static void start_dots(Dots& dots, const KeyFragment& keys, Heads heads, int product) {
-    const u32 skipped = product * kProductRows * kHeadDim / kVecBytes;
-    wgmma_fence();
-    wgmma_fp8<false>(dots.fragments[0], keys.fp8[0], heads.along_rows(0) + skipped);
-#pragma unroll
-    for (int depth = 1; depth < kDepthSteps; ++depth) {
-      wgmma_fp8<true>(dots.fragments[0], keys.fp8[depth], heads.along_rows(depth) + skipped);
-    }
-    wgmma_commit();
-  }
-
-  template <int kCount>
-  static float sum_in_pairs(const float* terms) {
-    if constexpr (kCount == 1) {
-      return terms[0];
-    } else {
-      return sum_in_pairs<kCount / 2>(terms) + sum_in_pairs<kCount / 2>(terms + kCount / 2);
-    }
+    ping_pong.end();
   }
 
   const Params& params_;
   int group_;
   Keys keys_;
-  QueryTile<Config, kQueryRows> queries_{aligned_shared_memory() + kQueryOffset};
+  QueryTile<Config, kQueryRows> queries_;
 };
 
 // It runs ahead of the consumers, into their next pass, and so also brings that pass's queries to L2.
@@ -163,6 +197,7 @@ void load_keys(const Params& params, const Pass& pass, Keys& keys) {
   constexpr int kHeads = padded_heads(Config::kHeads);
   const KeyCopier<Config> copier(params, pass.sequence, pass.keys.end);
   u32 page = copier.look_up(pass.keys.begin);
+  copier.prefetch_table(pass.keys.begin);
 #pragma unroll 1
   for (u32 line = thread_index(); line < 2 * kHeads * pass.tokens.size(); line += kWarpgroupThreads) {
     const int token = pass.tokens.begin + line / 2 / kHeads;
@@ -183,8 +218,11 @@ void load_keys(const Params& params, const Pass& pass, Keys& keys) {
 
 template <ScoreConfig Config>
 void score(const Params& params) {
+  static_assert(kBarrierOffset + Keys::kBytes == kSharedBytes && kQueryOffset % kSwizzleBytes == 0);
+  // Without the shuffle, the main loop would read this from a special register again and again.
+  const u32 shared = warp_uniform(aligned_shared_memory());
   if (threadIdx.x == 0) {
-    Keys().init(kWarpgroupWarps, kConsumerWarps);
+    Keys(shared).init(kWarpgroupWarps, kConsumerWarps);
     fence_mbarrier_init();
   }
   clear_counters(params);
@@ -193,12 +231,12 @@ void score(const Params& params) {
   const int group = warpgroup_index();
   if (group == 0) {
     shrink_registers<kProducerRegisters>();
-    Keys keys;
+    Keys keys(shared);
     scheduler.for_each_pass([&](const Pass& pass) { load_keys<Config>(params, pass, keys); });
     cp_async_wait_all();
   } else {
     grow_registers<kConsumerRegisters>();
-    Consumer<Config> consumer(params, group - 1);
+    Consumer<Config> consumer(params, group - 1, shared);
     scheduler.for_each_pass([&](const Pass& pass) { consumer.score(pass); });
   }
 }

@@ -37,7 +37,12 @@ TEST(DsaIndex, AgreesWithTheReference) {
     EXPECT_THAT(rig.check(kMixed).kernels, ElementsAre("dsa_score", "dsa_select"));
     EXPECT_THAT(rig.check("q=0,kv=90").kernels, testing::IsEmpty());
   }
-  Rig(kDeepSeek).check("q=5,kv=2050+kv=3000");
+  // Tiles of 1, 2, 3 and 8 tokens each have a layout of their own on Hopper.
+  Rig(kDeepSeek).check("q=5,kv=2050+kv=2300+q=11,kv=2060");
+}
+
+TEST(DsaIndex, FoldsAnOddNumberOfTilesThatSeeUnequallyManyKeys) {
+  Rig(kSmallIndexer, {.target = "sm_80", .sm_count = 7}).check("q=66,kv=290");
 }
 
 TEST(DsaIndex, TakesAnyStridesAndFarPages) {
@@ -46,8 +51,9 @@ TEST(DsaIndex, TakesAnyStridesAndFarPages) {
   check_with_far_pages(rig, kMixed, 5 * 132, 5);
 }
 
+// On one SM, a block also takes all the slices of its row.
 TEST(DsaIndex, GoesInPiecesWithinItsWorkspace) {
-  const Rig rig(kSmallIndexer);
+  const Rig rig(kSmallIndexer, {.sm_count = 1});
   const TensorSet inputs = rig.random_inputs("q=25,kv=60+kv=17000+q=9,kv=500");
   TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
   StagedCall staged = rig.stage(tensors);
@@ -106,9 +112,10 @@ TEST(DsaIndex, OneLongRowIsSpreadOverTheGpuAndReadOnce) {
 // undo the ReLU.
 class TopK : public testing::Test {
  protected:
-  static constexpr int64_t kTopk = 2048;
   static constexpr int64_t kPageSize = 64;
-  static constexpr int64_t kMillion = 1 << 20;
+  static constexpr int64_t kThreeLevels = 140'000;  // nine slices, of which the last is an only child
+
+  explicit TopK(int64_t topk = 2048) : topk_(topk) {}
 
   std::vector<double> selected(const std::vector<float>& scores) const {
     const int64_t pages = (std::ssize(scores) + kPageSize - 1) / kPageSize;
@@ -122,17 +129,22 @@ class TopK : public testing::Test {
     inputs.at("q").set(0, 1);
     inputs.at("q").set(128, -1);
     inputs.emplace("index_cache", cache_of(scores, pages));
-    return rig_.run(inputs).tensors.at("indices").values();
+    const auto result = rig_.run(inputs);
+    if (result.counters && std::ssize(scores) >= kThreeLevels) {
+      // All that the call reads beside the keys counts against the selection.
+      EXPECT_LE(result.counters->global_read_bytes, (132 + 2.2 * sizeof(float)) * scores.size());
+    }
+    return result.tensors.at("indices").values();
   }
 
   void expect_exact(const std::vector<float>& scores) const {
     std::vector<int> order(scores.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::nth_element(order, order.begin() + kTopk, {}, [&](int position) {
+    std::ranges::nth_element(order, order.begin() + topk_, {}, [&](int position) {
       const bool is_nan = std::isnan(scores[position]);
       return std::tuple(is_nan, is_nan ? 0 : -scores[position], position);
     });
-    order.resize(kTopk);
+    order.resize(topk_);
     std::ranges::sort(order);
     EXPECT_EQ(selected(scores), std::vector<double>(order.begin(), order.end()));
   }
@@ -157,21 +169,22 @@ class TopK : public testing::Test {
     return cache;
   }
 
-  Rig rig_{R"({"op": "dsa_index", "num_heads": 2, "topk": 2048, "page_size": 64, "hadamard": false})",
-           {.target = "sm_120"}};
+  int64_t topk_;
+  Rig rig_{formatted(R"({{"op": "dsa_index", "num_heads": 2, "topk": {}, "page_size": 64, "hadamard": false}})", topk_),
+           {.target = "sm_120", .sm_count = 8}};
 };
 
-TEST_F(TopK, IsExactAtAMillionRandomScores) {
-  std::vector<double> scores(kMillion);
+TEST_F(TopK, IsExactAtAMillionRandomScoresAndReadsThemAtMostTwice) {
+  std::vector<double> scores((1 << 20) + 5);
   random.fill(scores);
   expect_exact({scores.begin(), scores.end()});
 }
 
-TEST_F(TopK, IsExactAtAMillionScoresThatDifferInTheirLowBits) {
-  expect_exact(random_bits(kMillion, 0x3F800000, 0x3F8000FF));
-}
+TEST_F(TopK, IsExactWhenScoresDifferInTheirLowBits) { expect_exact(random_bits(kThreeLevels, 0x3F800000, 0x3F8000FF)); }
 
-TEST_F(TopK, IsExactAtAMillionEqualScores) { expect_exact(std::vector<float>(kMillion, -2.5F)); }
+TEST_F(TopK, IsExactWhenScoresSpanAllExponents) { expect_exact(random_bits(20'000, 0x0080'0000, 0x7E00'0000)); }
+
+TEST_F(TopK, IsExactWhenAllScoresAreEqual) { expect_exact(std::vector<float>(kThreeLevels, -2.5F)); }
 
 TEST_F(TopK, IsExactWhenTheBestAreCrowdedIntoOneSlice) {
   std::vector<float> scores(50'001);
@@ -195,6 +208,16 @@ TEST_F(TopK, RanksNanLastAndTheTwoZerosAlike) {
     }
   }
   expect_exact(std::vector(33'000, kNan));
+}
+
+class LargeTopK : public TopK {
+ protected:
+  LargeTopK() : TopK(5001) {}
+};
+
+TEST_F(LargeTopK, IsExactWithAndWithoutTies) {
+  expect_exact(random_bits(20'003, 0x3F000000, 0x40000000));
+  expect_exact(random_bits(20'003, 0x3F800000, 0x3F800007));
 }
 
 }  // namespace

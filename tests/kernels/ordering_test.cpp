@@ -52,30 +52,13 @@ class Ordering : public testing::Test {
     }
     return "";
   }
-
-  // The fence that comes last before the counter's atom, or first after it.
-  static std::string fault_without_fence(bool before) {
-    return fault_with(kIndexer, kLongRow, "dsa_select", [&](std::string& ptx) {
-      const std::size_t atom = ptx.find("atom.global.add.u32");
-      const std::size_t fence = before ? ptx.rfind("membar.gl;", atom) : ptx.find("membar.gl;", atom);
-      ptx.erase(fence, std::string_view("membar.gl;").size());
-    });
-  }
 };
 
-TEST_F(Ordering, DsaSelectNeedsBothOfItsFences) {
-  for (const char* seed : {"", "1"}) {
-    const ScopedVariable order("KERNELGEN_SIM_SEED", seed);
-    EXPECT_EQ(fault_with(kIndexer, kLongRow, "dsa_select", [](std::string&) {}), "");
-    EXPECT_THAT(fault_without_fence(true), testing::ContainsRegex("race between blocks: .* another block wrote\n"));
-    EXPECT_THAT(fault_without_fence(false), HasSubstr("wrote and released, but this thread has not acquired it"));
-  }
-}
-
-TEST_F(Ordering, DecodesLastBlockNeedsItsCounterToReleaseAndAcquire) {
+TEST_F(Ordering, ALastBlockNeedsItsCounterToReleaseAndAcquire) {
   for (const char* weaker : {"atom.acquire", "atom.release"}) {
     const auto weaken = [&](std::string& ptx) { ptx.replace(ptx.find("atom.acq_rel"), 12, weaker); };
     EXPECT_THAT(fault_with(paged_attention(), "kv=900", "attention_decode", weaken), HasSubstr("race between blocks"));
+    EXPECT_THAT(fault_with(kIndexer, kLongRow, "dsa_select", weaken), HasSubstr("race between blocks"));
   }
 }
 

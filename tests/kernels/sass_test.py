@@ -147,6 +147,11 @@ class Hopper(unittest.TestCase):
         self.assert_asynchronous(listing_of(SPARSE_MLA, "mla_sparse"))
         self.assert_asynchronous(listing_of(INDEXER, "dsa_score"))
 
+    def test_the_indexer_sums_one_product_beside_the_next(self):
+        code = listing_of(INDEXER, "dsa_score")
+        (overlapped,) = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
+        self.assertGreaterEqual(overlapped.count("FFMA"), 64)
+
     def test_the_checks_see_every_instruction_and_register(self):
         def check(kernel):
             code = code_of(kernel)
