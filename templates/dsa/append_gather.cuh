@@ -1,7 +1,7 @@
 // dsa_append quantises a token's key into its slot of the index cache. dsa_gather reads it back as it is stored.
 #pragma once
 
-#include "dsa/indexer.cuh"
+#include "dsa/quantise.cuh"
 #include "kv/slot.cuh"
 
 namespace kg::dsa {
@@ -41,7 +41,8 @@ void append(const CacheParams& params) {
   const u32 token = blockIdx.x * kAppendBlockTokens + threadIdx.x / kQuadSize;
   const auto cached = CachedKey::of_token<Config::kPageSize>(params, token);
   const QuantisedHead key =
-      quantise_head<typename Config::Element, Config::kHadamard>(params.vectors.row(token), token < params.token_count);
+      quantise_head<typename Config::Element, Config::kHadamard ? Transform::kHadamard : Transform::kNone>(
+          {params.vectors.row(token), token < params.token_count});
   if (threadIdx.x % kQuadSize == 0) cached.template report_wrong_slot<Config::kPageSize>(params, token);
   if (!cached.exists) return;
 #pragma unroll

@@ -2,7 +2,7 @@
 // Keys are the left operand and heads the right one, so a key's sum over heads stays within a quad of lanes.
 #pragma once
 
-#include "dsa/indexer.cuh"
+#include "dsa/quantise.cuh"
 #include "sm80/cp_async.cuh"
 #include "sm80/mma_fp8.cuh"
 
@@ -136,14 +136,25 @@ struct QueryTile {
   // kWarps warps call this. Rows whose head_of(row) is past the last token or head get a weight of zero.
   template <int kWarps, class HeadOf>
   void fill(const Params& params, int warp, int rows, int end_token, HeadOf head_of) const {
+    constexpr Transform kTransform = Config::kHadamard ? Transform::kHadamardByMma : Transform::kNone;
+    struct Loaded {
+      StoredHead head;
+      float weight;
+    };
+    const auto load = [&](int row) {
+      const auto [token, head] = head_of(row);
+      const bool exists = row < rows && token < end_token && head < Config::kHeads;
+      return Loaded{{params.q.at(token, head), exists},
+                    exists ? read_constant<float>(params.weights.row(token), head) : 0};
+    };
+    const int quad = lane_index() / kQuadSize;
+    Loaded next = load(warp * 8 + quad);
 #pragma unroll 1
     for (int first = warp * 8; first < rows; first += kWarps * 8) {
-      const int row = first + lane_index() / kQuadSize;
-      const auto [token, head] = head_of(row);
-      const bool exists = token < end_token && head < Config::kHeads;
-      const float weight = exists ? read_constant<float>(params.weights.row(token), head) : 0;
-      const QuantisedHead quantised =
-          quantise_head<typename Config::Element, Config::kHadamard>(params.q.at(token, head), exists);
+      const int row = first + quad;
+      const auto [head, weight] = next;
+      next = load(row + kWarps * 8);
+      const QuantisedHead quantised = quantise_head<typename Config::Element, kTransform>(head);
 #pragma unroll
       for (int vec = 0; vec < QuantisedHead::kVecs; ++vec) {
         const int channel = QuantisedHead::first_channel(vec);

@@ -135,7 +135,8 @@ class Consumer {
     };
     constexpr NamedBarrier<kConsumerWarps * kWarpSize> kConsumers{1 + kConsumerGroups};
     kConsumers.sync();
-    queries_.template fill<kConsumerWarps>(params_, warp_index() - kWarpgroupWarps, rows, pass.tokens.end, head_of);
+    queries_.template fill<kConsumerWarps>(params_, warp_uniform(warp_index()) - kWarpgroupWarps, rows, pass.tokens.end,
+                                           head_of);
     fence_proxy_async();
     kConsumers.sync();
   }

@@ -111,12 +111,13 @@ class Hopper(unittest.TestCase):
             with self.subTest(name, spec=spec):
                 check(kernel)
 
-    def assert_asynchronous(self, code):
+    def assert_asynchronous(self, code, mma_syncs=0):
         """Where ptxas serialises products, each one ends a group."""
         products = re.findall(r"[HQ]GMMA.*", code)
         self.assertGreaterEqual(len(products), 8)
         self.assertLessEqual(sum("gsb0" in product for product in products), len(products) / 4)
-        self.assertNotRegex(code, r"\b(HMMA|STL|LDL)\b")
+        self.assertEqual(code.count(" HMMA"), mma_syncs)
+        self.assertNotRegex(code, r"\b(STL|LDL)\b")
 
     def test_prefill_has_tma_and_trades_registers(self):
         for spec in (*PREFILLS, FP8):
@@ -145,7 +146,7 @@ class Hopper(unittest.TestCase):
     def test_mla_and_the_indexer_use_wgmma(self):
         self.assert_asynchronous(listing_of(MLA, "mla_extend"))
         self.assert_asynchronous(listing_of(SPARSE_MLA, "mla_sparse"))
-        self.assert_asynchronous(listing_of(INDEXER, "dsa_score"))
+        self.assert_asynchronous(listing_of(INDEXER, "dsa_score"), mma_syncs=8)  # the Hadamard transform
 
     def test_the_indexer_sums_one_product_beside_the_next(self):
         code = listing_of(INDEXER, "dsa_score")
