@@ -146,6 +146,12 @@ inline float load_shared_float(u32 address) {
   return value;
 }
 
+inline u16 load_shared_short(u32 address) {
+  u16 value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
+  return value;
+}
+
 inline Float2 load_shared_pair(u32 address) {
   Float2 value;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");

@@ -83,10 +83,10 @@ class SelectionTree {
     constexpr int kOwnPlaces = ceil_div<int>(kCandidates, kSelectThreads);
     const u64 start = params_.scratch.scores.row(row_) + u64{node.first_position} * kScoreBytes;
     const u32 found = smaller<u32>(kTopk, node.count);
-    const Slice slice(node.count, [&](u32 index) { return start + u64{node.place_of(index)} * kScoreBytes; });
-    slice.select(found);
+    const Slice slice(node.count, found, [&](u32 index) { return start + u64{node.place_of(index)} * kScoreBytes; });
 
     const u32 first_place = thread_index();
+    __builtin_assume(first_place < kSelectThreads);
     u32 indices[kOwnPlaces];
     u32 positions[kOwnPlaces];
 #pragma unroll
@@ -102,13 +102,19 @@ class SelectionTree {
       if (!is_root) __syncthreads();  // the first child's positions are about to be overwritten
     }
     const u64 target = is_root ? params_.indices.row(params_.piece.begin + row_) : start + kCandidates * kScoreBytes;
+    const auto store_all = [&](u64 address, u32 end, auto value_of) {
 #pragma unroll
-    for (int own = 0; own < kOwnPlaces; ++own) {
-      const u32 place = first_place + own * kSelectThreads;
-      if (place < kTopk) store_global(target, place, positions[own]);
-      if (is_root || place >= kCandidates) continue;
-      store_global(start, place, place < found ? slice.score(indices[own]) : __uint_as_float(kNanBits));
-    }
+      for (int own = 0; own < kOwnPlaces; ++own) {
+        const u32 place = first_place + own * kSelectThreads;
+        if (place < end) store_global(address + first_place * kScoreBytes, own * kSelectThreads, value_of(own, place));
+      }
+    };
+    store_all(target, kTopk, [&](int own, u32) { return positions[own]; });
+    if (is_root) return;
+    store_all(start, kCandidates, [&](int own, u32 place) {
+      const float score = slice.score(indices[own]);
+      return place < found ? score : __uint_as_float(kNanBits);
+    });
   }
 
   const Params& params_;
