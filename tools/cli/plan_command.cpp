@@ -9,6 +9,7 @@
 #include "specs/workload.h"
 #include "support/error.h"
 #include "templates/attention/sm90_params.cuh"
+#include "templates/dsa/params.cuh"
 #include "tools/cli/common_options.h"
 #include "tools/cli/shape_limits.h"
 #include "tools/cli/text_table.h"
@@ -64,9 +65,16 @@ bool hopper_splits(const AttentionSpec& spec, const sm90::Params& params, int ti
   return params.split_rule.splits({keys_of(0, tile_rows), keys_of(rows - tile_rows, rows), keys_of(0, rows)});
 }
 
+Json indexer_division(const KernelLaunch& launch) {
+  kg::dsa::Params params{};
+  std::memcpy(&params, launch.argument.bytes.data(), sizeof(params));
+  return {{"piece_begin", params.piece.begin}, {"piece_end", params.piece.end}, {"row_blocks", params.row_blocks}};
+}
+
 // How a kernel of attention or MLA divides the batch, for tools/estimate.
 Json division_json(const TunedSpec& tuned, const Machine& machine, const CallView& call, const KernelLaunch& launch,
                    const std::vector<Run>& runs) {
+  if (std::holds_alternative<DsaIndexSpec>(tuned.spec().op)) return indexer_division(launch);
   const auto* const attention = std::get_if<AttentionSpec>(&tuned.spec().op);
   if (attention == nullptr && !std::holds_alternative<MlaSpec>(tuned.spec().op)) return {};
   // Every argument starts with attention's Params.

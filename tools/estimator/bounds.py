@@ -260,10 +260,13 @@ def card_of_code(card: Card) -> Card:
     return replace(card, name="", sms=0, megahertz=0, dram_bytes_per_us=0, l2_bytes=0)
 
 
+def estimate_launch(launch: Launch, card: Card, fit: Fit) -> LaunchEstimate:
+    if isinstance(launch, TiledLaunch):
+        return estimate_tiled(launch, card, fit)
+    return estimate_helper(launch, card, fit) if isinstance(launch, HelperLaunch) else launch.estimate(card, fit)
+
+
 def estimate(shape: str, launches: Sequence[Launch], useful: Useful, card: Card, fit: Fit) -> Estimate:
-    estimates = [
-        estimate_tiled(launch, card, fit) if isinstance(launch, TiledLaunch) else estimate_helper(launch, card, fit)
-        for launch in launches
-    ]
+    estimates = [estimate_launch(launch, card, fit) for launch in launches]
     tensor_us = useful.flops / (card.tensor_flops * card.sms * card.megahertz)
     return Estimate(shape, estimates, tensor_us, useful.bytes / card.dram_bytes_per_us)

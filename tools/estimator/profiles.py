@@ -83,6 +83,7 @@ class Profile:
 def read_cached(read: Callable[..., T], cubin: Path, *arguments: object) -> T:
     """read(the cubin's code, *arguments), kept until the cubin, the arguments or this reader change."""
     sources = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in ("sass", "pipes", "profiles")]
+    sources.append(Path(read.__code__.co_filename).read_bytes())
     parts = [cubin.read_bytes(), *sources, repr((read.__name__, arguments)).encode()]
     return cached(parts, lambda: read(Code(disassemble(cubin)), *arguments))
 

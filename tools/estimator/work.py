@@ -3,9 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from estimator.cards import Card, Fit
 from estimator.profiles import Ending, Tiles
+
+if TYPE_CHECKING:
+    from estimator.bounds import LaunchEstimate
 
 Spec = Mapping[str, Any]
 
@@ -81,7 +85,13 @@ class HelperLaunch:
     dram_read_bytes: int = 0  # if there are any, all its loads are taken to wait for DRAM
 
 
-Launch = TiledLaunch | HelperLaunch
+class OwnLaunch(Protocol):
+    """A kernel of neither kind, which its operator's model estimates."""
+
+    def estimate(self, card: Card, fit: Fit) -> "LaunchEstimate": ...
+
+
+Launch = TiledLaunch | HelperLaunch | OwnLaunch
 
 
 class Useful(NamedTuple):

@@ -8,6 +8,7 @@ endfunction()
 
 estimator_test(Parts parts_test.py kernels)
 estimator_test(Kernels kernels_test.py kernels)
+estimator_test(Indexer dsa_test.py kernels)
 if(KERNELGEN_PYTHON_PACKAGE)
   estimator_test(Peers peers_test.py peers)
 endif()

@@ -142,7 +142,7 @@ class Command(unittest.TestCase):
 
     def test_what_it_cannot_estimate_is_refused_by_name(self):
         for arguments, message in (
-            ([SPECS / "llama3-8b-append.json"], "there is no model of kv_append; there are attention, mla"),
+            ([SPECS / "llama3-8b-append.json"], "there is no model of kv_append; there are attention, dsa_index, mla"),
             ([SPECS / "prefix-lm.json"], "does not cover mask"),
             ([SPECS / "deepseek-v3.2-mla.json"], "does not cover topk"),
             ([SPECS / "absent.json"], "cannot read"),
