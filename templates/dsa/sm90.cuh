@@ -43,66 +43,66 @@ inline void end_basic_block() {
   }
 }
 
-// A warpgroup's query heads, of which each lane has kChains chains.
+// The products of 64 keys with a warpgroup's query heads, of which each lane has kChains chains.
 template <class Config, int kChains>
-class Queries {
+class Products {
   static constexpr int kProductChains = smaller(kChains, 2);
   static constexpr int kProducts = kChains / kProductChains;
+  static constexpr int kChainEights = kChainRows / 8;
   using Tile = QueryTile<Config, kQueryRows>;
   using Dots = Accumulator<16, kProductChains * kChainRows>;
 
  public:
   using Sums = float[2][kChains];  // for a thread's two keys
 
-  Queries(Tile tile, int first_row) : tile_(tile), first_row_(first_row) {
+  Products(Tile queries, int first_row) : queries_(queries), first_row_(first_row) {
 #pragma unroll
-    for (int eight = 0; eight < kChains * kChainRows / 8; ++eight)
-      factors_[eight] = tile.factors(first_row + 8 * eight);
+    for (int eight = 0; eight < kChains * kChainEights; ++eight)
+      factors_[eight] = queries.factors(first_row + 8 * eight);
   }
 
-  // sums = factors . relu(K Q^T)
-  template <int kGroups>
-  void multiply(KeyFragment& keys, PingPong<kGroups> ping_pong, Sums& sums) const {
-    Dots dots[kProducts];
+  void start(KeyFragment& keys) {
     pin_operand(keys.fp8);
-    ping_pong.wait();
     wgmma_fence();
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
-      const Descriptor heads(tile_.fp8, first_row_ + product * Dots::kColumns);
-      wgmma_fp8<false>(dots[product].fragments[0], keys.fp8[0], heads.along_rows(0));
+      const Descriptor heads(queries_.fp8, first_row_ + product * Dots::kColumns);
+      wgmma_fp8<false>(dots_[product].fragments[0], keys.fp8[0], heads.along_rows(0));
 #pragma unroll
       for (int depth = 1; depth < kDepthSteps; ++depth) {
-        wgmma_fp8<true>(dots[product].fragments[0], keys.fp8[depth], heads.along_rows(depth));
+        wgmma_fp8<true>(dots_[product].fragments[0], keys.fp8[depth], heads.along_rows(depth));
       }
       wgmma_commit();
     }
-    ping_pong.pass();
+  }
 
-    wgmma_wait<kProducts - 1>(dots[0]);
-    sum_chains(dots[0], 0, sums);
+  // The keys' registers are free after this. Of two products, the first is summed beside the second.
+  void wait(Sums& sums) {
     if constexpr (kProducts == 2) {
-      // Those sums overlap the second product.
+      wgmma_wait<1>(dots_[0]);
+      sum_product(0, sums);
       asm volatile("" : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1]));
       end_basic_block();
-      wgmma_wait<0>(dots[1]);
-      sum_chains(dots[1], kProductChains, sums);
     }
+    wgmma_wait<0>(dots_[kProducts - 1]);
   }
+
+  void sum_the_rest(Sums& sums) const { sum_product(kProducts - 1, sums); }
 
  private:
-  void sum_chains(const Dots& dots, int first_chain, Sums& sums) const {
-    constexpr int kChainEights = kChainRows / 8;
+  void sum_product(int product, Sums& sums) const {
 #pragma unroll
     for (int eight = 0; eight < Dots::kColumns / 8; ++eight) {
-      const int chain = first_chain + eight / kChainEights;
-      add_heads(sums[0][chain], sums[1][chain], dots.fragments[0][eight], factors_[first_chain * kChainEights + eight]);
+      const int in_all = product * Dots::kColumns / 8 + eight;
+      const int chain = in_all / kChainEights;
+      add_heads(sums[0][chain], sums[1][chain], dots_[product].fragments[0][eight], factors_[in_all]);
     }
   }
 
-  Tile tile_;
+  Tile queries_;
   int first_row_;
-  Float2 factors_[kChains * kChainRows / 8];
+  Float2 factors_[kChains * kChainEights];
+  Dots dots_[kProducts];
 };
 
 template <class Config>
@@ -147,7 +147,7 @@ class Consumer {
     constexpr int kLaneTokens = kChains / kLaneChains;
     constexpr int kTokenLanes = kTokenChains / kLaneChains;
     const int first_row = divides_tokens ? group_ * kGroupRows : 0;
-    const Queries<Config, kChains> queries(queries_, first_row);
+    Products<Config, kChains> products(queries_, first_row);
     const int warp_key = (divides_tokens ? 0 : group_ * kWarpgroupRows) + warp_index() % kWarpgroupWarps * 16;
     const KeyFragment::Place place(warp_key);
     const int own_key = warp_key + lane_index() / kQuadSize;
@@ -165,13 +165,27 @@ class Consumer {
     ping_pong.begin();
     const u32 stride = divides_tokens ? kWarpgroupRows : kTileKeys;
     const u32 end_key = round_up<u32>(warp_uniform(pass.keys.end), kTileKeys);
+    keys_.wait_full();
+    KeyFragment keys(keys_.tile(), place, 0);
 #pragma unroll 1
     for (u32 first_key = warp_uniform(pass.keys.begin); first_key < end_key; first_key += stride) {
-      if (first_key % kTileKeys == 0) keys_.wait_full();
-      KeyFragment keys(keys_.tile(), place, first_key % kTileKeys);
-      if ((first_key + stride) % kTileKeys == 0) keys_.release();
+      // Start dots = K Q^T
+      ping_pong.wait();
+      products.start(keys);
+      ping_pong.pass();
+      const u32 next_key = first_key + stride;
+      if (next_key % kTileKeys == 0 && next_key < end_key) {
+        keys_.release();
+        keys_.wait_full();
+      }
+
+      // sums = factors . relu(dots), while the next keys load. After the last keys, any will do.
       float sums[2][kChains] = {};
-      queries.multiply(keys, ping_pong, sums);
+      products.wait(sums);
+      const float scales[] = {keys.scales[0], keys.scales[1]};
+      keys = {keys_.tile(), place, static_cast<int>(next_key % kTileKeys)};
+      products.sum_the_rest(sums);
+
       // score = key scale * sum over heads
 #pragma unroll
       for (int index = 0; index < 2 * kLaneTokens; ++index) {
@@ -179,10 +193,11 @@ class Consumer {
         const int half = index % 2;
         const float sum = sum_across<kTokenLanes>(sum_in_pairs<kLaneChains>(&sums[half][own * kLaneChains]));
         const u64 address = scores + own * params_.scratch.scores.row_stride + u64{first_key} * sizeof(float);
-        write_score(address + 8 * half * sizeof(float), unfused_product(sum, keys.scales[half]), pass.first_head,
+        write_score(address + 8 * half * sizeof(float), unfused_product(sum, scales[half]), pass.first_head,
                     static_cast<int>(first_key) + 8 * half < ends[own]);
       }
     }
+    keys_.release();
     ping_pong.end();
   }
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from estimator.bounds import DRAM, LATENCY, LAUNCHES, LaunchEstimate, card_of_code, demands, largest, queued, read_once
 from estimator.cards import WARP_SIZE, Card, Fit
 from estimator.errors import EstimateError
-from estimator.ops.mla import metadata
+from estimator.ops.mla import block_table
 from estimator.pipes import Cost, cost_of, is_copy
 from estimator.profiles import Paths
 from estimator.sass import Code, Instruction
 from estimator.schedules import ceil_div
 from estimator.tracing import trace_call
-from estimator.work import Call, Kernel, Launch, Model, PlannedLaunch, Spec, TracedModel, Useful
+from estimator.work import Call, Kernel, Launch, Model, PlannedLaunch, Spec, TracedModel, Useful, int32s, query_offsets
 
 HEAD_DIM = 128
 KEY_BYTES = HEAD_DIM + 4
@@ -48,6 +48,11 @@ def scored(seen: range, topk: int) -> range:
     return range(max(seen.start, topk + 1), seen.stop)
 
 
+def metadata(call: Call) -> dict[str, bytes]:
+    lengths = int32s(kv for _, kv in call.batch)
+    return {"cu_seqlens_q": query_offsets(call.batch), "seq_lens": lengths, "block_table": block_table(call)}
+
+
 @dataclass(frozen=True)
 class ScoreLaunch:
     call: Call
@@ -63,7 +68,7 @@ class ScoreLaunch:
         return {"index_cache": total}
 
     def estimate(self, card: Card, fit: Fit) -> LaunchEstimate:
-        model = TracedModel(lambda call: metadata(call._replace(spec={**call.spec, "topk": None})), self.dram_bytes, useful)
+        model = TracedModel(metadata, self.dram_bytes, useful)
         return trace_call(self.call._replace(launches=[self.planned]), model, card, fit)[0]
 
 
