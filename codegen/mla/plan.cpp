@@ -5,14 +5,13 @@
 #include <optional>
 
 #include "codegen/attention/attention.h"
+#include "codegen/tensor_map.h"
 
 namespace kernelgen {
 namespace {
 
 using kg::attention::kCombineThreads;
-
-// Speculative decoding stays below this, and should not lose the split.
-constexpr int kMostDecodeTokens = 8;
+using kg::mla::kMostDecodeTokens;
 
 KernelStub combine_config(const MlaSpec& spec) {
   KernelStub stub;
@@ -31,9 +30,21 @@ GeneratedKernel emit(const MlaSpec& spec, const MlaLoop& loop, const char* funct
   stub.constant("kHeadDim", spec.width());
   stub.constant("kTokenBytes", spec.token_bytes());
   stub.constant("kAlignment", spec.token_alignment());
+  stub.constant("kBoxKeys", loop.box_keys);
   stub.constant("kg::attention::Tiling", "kTiling", initialiser(loop.tiling));
   return stub.finish({formatted("mla/{}.cuh", loop.architecture), formatted("{}::{}", loop.architecture, function),
-                      name, loop.threads, 1, loop.shared_bytes, loop.tiles});
+                      name, loop.threads, 1, loop.shared_bytes, loop.tiles,
+                      loop.box_keys != 0 ? "MappedParams" : "Params"});
+}
+
+// Channels, the one KV head, tokens and pages. A box is a swizzled panel.
+TensorMapShape map_of(const TensorLayout& cache, int box_keys) {
+  return {.element_bytes = bytes_of(cache.dtype),
+          .rank = 4,
+          .sizes = {cache.sizes[2], 1, cache.sizes[1], cache.sizes[0]},
+          .byte_strides = {0, 0, cache.byte_stride(1), cache.byte_stride(0)},
+          .box = {kg::kPanelColumns, 1, box_keys, 1},
+          .swizzle_bytes = kg::kPanelBytes};
 }
 
 class MlaArgument : public TiledArgument<kg::mla::Params> {
@@ -77,7 +88,7 @@ class Mla final : public Implementation {
     if (split_rows != kEverySequence) {
       std::int64_t blocks = batch.prefill_blocks(as_attention_, prefill_->tiling.rows());
       if (split_rows == 0) blocks += argument.add_audit(prefill_->tiling.threads(), machine);
-      block.launches.push_back(argument.launch_of(prefill_->id, blocks));
+      block.launches.push_back(launch_of(*prefill_, argument, call, blocks));
     }
     if (split_rows == 0) return block;
     const Kernel& kernel = split_kernel(machine.choices.route, batch);
@@ -86,7 +97,7 @@ class Mla final : public Implementation {
     argument.bind_partials(layout);
     argument.split_among(grid);
     block.workspace_bytes = layout.bytes;
-    block.launches.push_back(argument.launch_of(kernel.id, grid.blocks));
+    block.launches.push_back(launch_of(kernel, argument, call, grid.blocks));
     block.launches.push_back(argument.combine_launch(combine_, machine));
     return block;
   }
@@ -103,10 +114,23 @@ class Mla final : public Implementation {
   struct Kernel {
     KernelId id;
     kg::attention::Tiling tiling;
+    int box_keys;
   };
 
+  // Without a map the kernel loads every tile by cp.async.
+  static KernelLaunch launch_of(const Kernel& kernel, const MlaArgument& argument, const CallView& call,
+                                std::int64_t blocks) {
+    if (kernel.box_keys == 0) return argument.launch_of(kernel.id, blocks);
+    TiledArgument<kg::mla::MappedParams> mapped(argument);
+    if (const TensorMapShape map = map_of(call["kv_cache"], kernel.box_keys); map.describable()) {
+      mapped.bind_tensor_map(mapped.params().map, "kv_cache", map);
+      mapped.params().has_map = 1;
+    }
+    return mapped.launch_of(kernel.id, blocks);
+  }
+
   Kernel add_loop(const MlaLoop& loop, const char* function, const char* name) {
-    return {add_kernel([=, this] { return emit(spec_, loop, function, name); }), loop.tiling};
+    return {add_kernel([=, this] { return emit(spec_, loop, function, name); }), loop.tiling, loop.box_keys};
   }
 
   // Sequences with no more rows than this are split over their keys. Any choice gives the right result.

@@ -18,6 +18,7 @@ struct MlaLoop {
   int threads;
   int shared_bytes;
   std::string tiles;
+  int box_keys = 0;  // that one TMA copy takes, or 0 if it has none
 };
 
 // The split-KV kernel's loop on sm_80. Newer targets use it too, for tiles of few rows.

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "codegen/mla/plan.h"
 
 namespace kernelgen {
@@ -8,8 +10,9 @@ ImplementationPtr mla_sm90(const MlaSpec& spec, const Target& target, const Choi
   const bool has_whole_copies =
       !spec.kv_format.is_quantised() || (spec.kv_format.bits == 8 && spec.kv_lora_rank == 512);
   const bool has_whole_panels = spec.kv_lora_rank % (2 * kg::kPanelColumns) == 0 && spec.rope_dim <= kg::kPanelColumns;
-  // With fewer heads, most of a split-KV tile of 64 rows would be padding. With topk there is no other kernel.
-  const bool fills_tiles = spec.num_heads > 2 * kMlaWarpRows;
+  // With few heads, most of a split-KV tile of 64 rows is padding, and the portable loop keeps up with DRAM. From a
+  // quantised cache it does so for fewer. With topk there is no other kernel.
+  const bool fills_tiles = spec.num_heads > (spec.kv_format.is_quantised() ? 1 : 2) * kMlaWarpRows;
   if (!target.has_wgmma() || !has_whole_copies || !has_whole_panels || (spec.topk && !fills_tiles)) return nullptr;
 
   const kg::attention::Tiling tiling{.head_dim = spec.width(),
@@ -21,8 +24,15 @@ ImplementationPtr mla_sm90(const MlaSpec& spec, const Target& target, const Choi
                                      .value_warps = 2,
                                      .stages = sm90::kStages,
                                      .kv_bits = spec.kv_format.bits};
-  const MlaLoop loop{"sm90", tiling, sm90::kThreads, sm90::Layout{spec.width()}.shared_bytes(),
-                     formatted("{} rows x {} keys, 2 warpgroups multiply", tiling.rows(), tiling.keys())};
+  // A box starts where the swizzle does.
+  const int within_a_page = std::gcd(spec.page_size, sm90::kTileKeys);
+  const bool has_boxes = !spec.topk && !spec.kv_format.is_quantised() && within_a_page % 8 == 0;
+  const MlaLoop loop{"sm90",
+                     tiling,
+                     sm90::kThreads,
+                     sm90::Layout{spec.width()}.shared_bytes(),
+                     formatted("{} rows x {} keys, 2 warpgroups multiply", tiling.rows(), tiling.keys()),
+                     has_boxes ? within_a_page : 0};
   return mla_with(spec, target, fills_tiles ? loop : mla_sm80_loop(spec, target), loop);
 }
 

@@ -89,14 +89,14 @@ void for_each_partial_row(const Partials& partials, i64 first_partial_row, const
     const int row = Place::first_row() + result.output.row_of(thread_row);
     if (!tile.has_row(row)) continue;
     const i64 partial_row = first_partial_row + row;
-    const u64 values =
-        partials.outputs() + (partial_row * Config::kValueDim + result.output.column_of(0)) * sizeof(float);
+    const int first_column = Place::first_column();
+    const u64 values = partials.outputs() +
+                       (partial_row * Config::kValueDim + first_column + result.output.column_of(0)) * sizeof(float);
     visit(thread_row, partials.statistics_of(partial_row), [&](auto move) {
 #pragma unroll
       for (int pair = 0; pair < result.output.kThreadColumns / 2; ++pair) {
-        const int column = Place::first_column() + pair * 8;
-        if (column >= Config::kValueDim) continue;
-        move(values + column * sizeof(float), result.output.at(thread_row, 2 * pair),
+        if (kColumns * Place::kValueWarps > Config::kValueDim && first_column + pair * 8 >= Config::kValueDim) continue;
+        move(values + pair * 8 * sizeof(float), result.output.at(thread_row, 2 * pair),
              result.output.at(thread_row, 2 * pair + 1));
       }
     });

@@ -43,6 +43,16 @@ struct SequenceWork {
     return of(sequence, ours, keys);
   }
 
+  // With lists all tiles are equally long, so shares of whole tiles leave no partials. That is worth a few more steps.
+  static u64 rounded_share(u64 share)
+    requires(Config::kListedKeys != 0)
+  {
+    constexpr u32 kTileSteps = 1 + ceil_div(Config::kListedKeys, kKeys);
+    constexpr u32 kPartialsSteps = 3 * Config::kTiling.rows() / 32;
+    const u64 whole = quotient(share + kTileSteps - 1, kTileSteps) * kTileSteps;
+    return whole - share <= kPartialsSteps ? whole : share;
+  }
+
   int tile_count() const { return query_tiles * Config::kKvHeads; }
   QueryTile<Config> tile_at(u32 number) const {
     return QueryTile<Config>::at(sequence, number / query_tiles, number % query_tiles);
@@ -121,6 +131,10 @@ class Splits {
     }
   }
 
+  bool is_last() const { return !scheduler_.has_more(); }
+  bool is_partial() const { return split_.count > 1; }
+  int partial_row() const { return record_.partials.row_of(split_.index); }
+
   // Stores the result and returns true, unless this block had all the tile's keys.
   bool store_partial(WarpResult<Config>& result) const {
     if (!scheduler_.has_more()) let_next_kernel_start();
@@ -160,7 +174,6 @@ class Splits {
     }
   }
 
-  bool is_partial() const { return split_.count > 1; }
   bool combines() const { return is_partial() && params_.last_block_combines != 0; }
   bool writes_records() const { return threadIdx.x == 0 && params_.last_block_combines == 0; }
 

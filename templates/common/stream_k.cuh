@@ -118,7 +118,8 @@ class StreamK {
   // Returns where it starts.
   u64 take_share(u64 total, u32 blocks, int least_steps) {
     const u32 groups = blocks / group_blocks_;
-    const u64 share = larger<u64>(quotient(total + groups - 1, groups), least_steps);
+    u64 share = larger<u64>(quotient(total + groups - 1, groups), least_steps);
+    if constexpr (requires { Work::rounded_share(share); }) share = Work::rounded_share(share);
     const u64 start = blockIdx.x / group_blocks_ * share;
     left_ = smaller<i64>(share, total - start);
     share_ = smaller<u64>(share, 1U << 31);

@@ -34,12 +34,12 @@ template <CombineConfig Config>
 void combine(const Params& params) {
   using Attention = AsAttention<Config>;
   if constexpr (Config::kListedKeys == 0) {
-    attention::combine<Attention>(params);
+    if (attention::audit_in_last_blocks<Attention>(params)) return;
   } else if (Auditor::has_this_block(params.audit)) {
-    audit_listed<Attention>(params, Auditor::in_last_blocks(params.audit));
-  } else {
-    attention::combine_partials<Attention>(params);
+    return audit_listed<Attention>(params, Auditor::in_last_blocks(params.audit));
   }
+  // A partial has up to 128 KiB, and in a large batch a tile has just two.
+  attention::combine_partials<Attention, /*kVectors=*/4, /*kPartials=*/4>(params);
 }
 
 }  // namespace kg::mla

@@ -24,6 +24,7 @@ concept LoopConfig = CombineConfig<Config> && formats::KvFormat<typename Config:
   Config::kHeadDim;     // kv_lora_rank + rope_dim
   Config::kTokenBytes;  // in the cache
   Config::kAlignment;   // of a token there
+  Config::kBoxKeys;     // that one TMA copy takes. Unless it is 0, the argument is a MappedParams
   attention::Tiling{Config::kTiling};
 };
 

@@ -10,6 +10,9 @@ namespace kg::mla {
 // A warp takes a token.
 inline constexpr int kAppendBlockTokens = 4;
 
+// Speculative decoding stays below this.
+inline constexpr int kMostDecodeTokens = 8;
+
 struct AppendParams {
   Matrix kv;
   PagedTensor cache;
@@ -22,6 +25,12 @@ struct AppendParams {
 // The cache is `k`.
 struct Params : attention::Params {
   Matrix indices;
+};
+
+// For a kernel that loads by TMA where it can.
+struct MappedParams : Params {
+  int has_map;
+  TensorMap map;
 };
 
 namespace sm80 {
@@ -65,15 +74,14 @@ inline constexpr int kThreads = 3 * kWarpgroupThreads;
 inline constexpr int kTileKeys = 64;
 inline constexpr int kStages = 2;
 
-// In order: the queries, the stages of tokens, P on its way between the warpgroups, a tile's scales, and the barriers.
+// In order: the queries, the stages of tokens, P on its way between the warpgroups, and the barriers.
 struct Layout {
   int width;
 
   constexpr int tile_bytes() const { return shared_tile_bytes(kTileKeys, width); }
   constexpr int exchange_offset() const { return (1 + kStages) * tile_bytes(); }
-  constexpr int scale_offset() const { return exchange_offset() + kWarpgroupThreads * (kTileKeys + 8); }
-  constexpr int control_offset() const { return scale_offset() + kTileKeys * 16; }
-  constexpr int shared_bytes() const { return control_offset() + 128; }
+  constexpr int control_offset() const { return exchange_offset() + kWarpgroupThreads * (kTileKeys + 16); }
+  constexpr int shared_bytes() const { return control_offset() + 512; }
 };
 
 }  // namespace sm90

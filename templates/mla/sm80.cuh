@@ -110,8 +110,11 @@ class KvLoader {
     const u32 lane = lane_index();
 #pragma unroll
     for (u32 first = 0; first < kWarpTokens * kTokenCopies; first += kWarpSize) {
-      const u32 token = (first + lane) / kTokenCopies;
-      const u32 byte = (first + lane) % kTokenCopies * Config::kAlignment;
+      // If the lanes span two tokens at most, a comparison does for the division.
+      const u32 copy = first % kTokenCopies + lane;
+      const u32 later = kTokenCopies >= kWarpSize ? copy >= kTokenCopies : copy / kTokenCopies;
+      const u32 token = first / kTokenCopies + later;
+      const u32 byte = (copy - later * kTokenCopies) * Config::kAlignment;
       const u64 source = from_lane(own, token);
       const u32 gap = byte >= kShared.stored_rope_offset() ? kShared.rope_offset() - kShared.stored_rope_offset() : 0;
       if (first + kWarpSize <= kWarpTokens * kTokenCopies || token < kWarpTokens) {

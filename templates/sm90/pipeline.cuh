@@ -88,8 +88,6 @@ class Pipeline {
   Mbarrier empty() const { return {barriers_ + (kStages + stage()) * Mbarrier::kBytes}; }
 
   u32 barriers_;
-
- private:
   u32 count_ = 0;
 };
 
@@ -104,6 +102,20 @@ class TilePipeline : public Pipeline<kStages> {
       : Pipeline<kStages>(aligned_shared_memory() + barriers), first_tile_(aligned_shared_memory() + tiles) {}
 
   Tile tile() const { return {first_tile_ + this->stage() * kStageBytes}; }
+
+  // For a consumer that advances before it is done with a stage.
+  TilePipeline previous() const {
+    TilePipeline earlier = *this;
+    --earlier.count_;
+    return earlier;
+  }
+
+  // The same place in a pipeline with other barriers, which follow these. Each may guard its own part of the tiles.
+  TilePipeline sibling(int index) const {
+    TilePipeline other = *this;
+    other.barriers_ += index * Pipeline<kStages>::kBytes;
+    return other;
+  }
 
   Tile wait_for_tile() const {
     this->wait_full();

@@ -19,6 +19,7 @@ class RowGather {
  public:
   // The row of each pass whose address this lane gives: one of those that it helps to copy.
   static u32 own_row(u32 lane) { return lane % kRowLanes * kCopyRows + lane / kRowLanes; }
+  static constexpr u32 lane_of(u32 row) { return row % kCopyRows * kRowLanes + row / kCopyRows; }
 
   RowGather(Tile tile, u32 lane) : cursor_(tile.cursor(lane / kRowLanes, lane % kRowLanes)), lane_(lane) {}
 

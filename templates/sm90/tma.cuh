@@ -8,6 +8,11 @@ namespace kg {
 
 inline void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// Both are multiples of 16.
+inline void bulk_prefetch_to_l2(u64 address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 // Copies one box of a tensor of rank 4, and counts its bytes at `arrival`. What lies outside the tensor becomes zeros.
 inline void tma_load(u32 destination, const TensorMap& map, const int (&at)[4], Mbarrier arrival) {
   asm volatile(

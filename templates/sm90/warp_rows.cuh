@@ -26,14 +26,6 @@ void for_each_vec_of_rows(Tile tile, int first_row, int count, u64 own_row, Move
   }
 }
 
-// A row has kWidth 16-bit values. Further columns, and rows at address 0, become zeros.
-template <int kWidth, class Tile>
-void load_rows_async(Tile tile, int first_row, int count, u64 own_row) {
-  for_each_vec_of_rows(tile, first_row, count, own_row, [](u32 shared, u64 row, int column) {
-    cp_async_vec(shared, row + 2 * column, row != 0 && (kWidth == Tile::kColumns || column < kWidth));
-  });
-}
-
 // Leaves out rows at address 0.
 template <int kWidth, class Tile>
 void store_rows(Tile tile, int first_row, int count, u64 own_row) {
@@ -41,6 +33,13 @@ void store_rows(Tile tile, int first_row, int count, u64 own_row) {
     const Vec16 values = load_shared_vec(shared);
     if (row != 0 && (kWidth == Tile::kColumns || column < kWidth)) store_global(row + 2 * column, values);
   });
+}
+
+// Each eight lanes give the rows' addresses of one 8 x 8 matrix.
+inline void stmatrix(u32 address, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // Word n of a quad's lane m becomes word m of its lane n.
@@ -60,10 +59,36 @@ inline void transpose_in_quad(Vec16& vec) {
   }
 }
 
-// Rounds the first kWidth columns of one of this thread's rows into global memory, with no shared memory. Each quad
+struct ShuffleTransposer {
+  void operator()(Vec16& vec) const { transpose_in_quad(vec); }
+};
+
+// The same in a quarter of the instructions, through a vector of shared memory for each lane.
+class SharedTransposer {
+ public:
+  explicit SharedTransposer(u32 scratch)
+      : stored_(scratch + offset_of(lane_index() % 8, lane_index() / 8)),
+        loaded_(scratch + offset_of(lane_index() / kQuadSize, lane_index() % kQuadSize)) {}
+
+  void operator()(Vec16& vec) const {
+    __syncwarp();
+    stmatrix(stored_, vec.words);
+    __syncwarp();
+    vec = load_shared_vec(loaded_);
+  }
+
+ private:
+  // Swizzled, so that neither access meets bank conflicts.
+  static u32 offset_of(u32 quad, u32 vec) { return (quad * kQuadSize + (vec ^ quad / 2)) * kVecBytes; }
+
+  u32 stored_;
+  u32 loaded_;
+};
+
+// Rounds the first kWidth columns of one of this thread's rows into global memory, with no shared tile. Each quad
 // stores 64 bytes at a time. It leaves out a row at address 0.
-template <class Element, int kWidth, int kColumns>
-void store_row_rounded(u64 row, int thread_row, Accumulator<16, kColumns>& matrix) {
+template <class Element, int kWidth, int kColumns, class Transposer = ShuffleTransposer>
+void store_row_rounded(u64 row, int thread_row, Accumulator<16, kColumns>& matrix, Transposer transpose = {}) {
   constexpr int kQuadColumns = kQuadSize * kVecColumns;
   const int own_column = lane_index() % kQuadSize * kVecColumns;
 #pragma unroll
@@ -74,7 +99,7 @@ void store_row_rounded(u64 row, int thread_row, Accumulator<16, kColumns>& matri
       const int thread_column = first / kQuadSize + 2 * word;
       vec.words[word] = Element::pack(matrix.at(thread_row, thread_column), matrix.at(thread_row, thread_column + 1));
     }
-    transpose_in_quad(vec);
+    transpose(vec);
     if (row != 0 && (first + kQuadColumns <= kWidth || first + own_column < kWidth)) {
       store_global(row + 2 * own_column + 2 * first, vec);
     }
@@ -88,10 +113,7 @@ void stmatrix_rounded(Tile tile, int first_row, Accumulator<16, kColumns>& matri
   const auto rounded = rounded_to<Element>(matrix);
 #pragma unroll
   for (int fragment = 0; fragment < kColumns / 16; ++fragment) {
-    const auto& words = rounded.fragments[0][fragment];
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(cursor.step(0, 2 * fragment)),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+    stmatrix(cursor.step(0, 2 * fragment), rounded.fragments[0][fragment]);
   }
 }
 

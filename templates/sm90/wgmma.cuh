@@ -84,9 +84,14 @@ void pin_operand(u32 (&fragments)[kSteps][4]) {
   for (int word = 0; word < 4 * kSteps; ++word) asm volatile("" : "+r"(fragments[word / 4][word % 4]));
 }
 
+template <int kGroupsLeftInFlight>
+void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+}
+
 template <int kGroupsLeftInFlight, class Sum>
 void wgmma_wait(Sum& finished) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+  wgmma_wait<kGroupsLeftInFlight>();
   pin(finished);
 }
 
@@ -131,18 +136,26 @@ class LeftRows {
   // Starts product = these rows x right^T over the first kDepth columns, as one group for wgmma_wait.
   template <int kDepth, class Product, class RightTile>
   void start_product(Product& product, RightTile right) const {
-    static_assert(Product::kRows == 16 && Product::kColumns == RightTile::kRows && kDepth % 16 == 0);
-    const Descriptor columns(right);
     wgmma_fence();
-    multiply<false>(product, 0, columns);
-#pragma unroll
-    for (int step = 1; step < kDepth / 16; ++step) multiply<true>(product, step, columns);
+    multiply<0, kDepth>(product, right);
     wgmma_commit();
+  }
+
+  // Starts the terms of kDepth columns from kFirst on, with no fence or commit. Column 0 begins the sum.
+  template <int kFirst, int kDepth, class Product, class RightTile>
+  void multiply(Product& product, RightTile right) const {
+    static_assert(Product::kRows == 16 && Product::kColumns == RightTile::kRows && (kFirst | kDepth) % 16 == 0);
+    const Descriptor columns(right);
+    if constexpr (kFirst == 0) multiply_step<false>(product, 0, columns);
+#pragma unroll
+    for (int step = larger(kFirst / 16, 1); step < (kFirst + kDepth) / 16; ++step) {
+      multiply_step<true>(product, step, columns);
+    }
   }
 
  private:
   template <bool kAdd, class Product, class Right>
-  void multiply(Product& product, int step, Right columns) const {
+  void multiply_step(Product& product, int step, Right columns) const {
     if constexpr (kHeld != 0) {
       if (step < kHeld / 16)
         return wgmma<Element, kAdd, false>(product.fragments[0], held_[step], columns.along_rows(step));

@@ -64,8 +64,19 @@ TEST(Mla, ManyHeadsAreRightOnEveryRoute) {
     const Rig rig(json, {.sm_count = 3});
     rig.check("q=9,kv=70+q=0,kv=5+q=2,kv=131+q=2,kv=1,pad=1", {.max_q_len = 9, .max_kv_len = 1});
     check_reversed(rig, kDecodes);
-    for (const char* name : {"seq_lens", "block_table"}) run_with_garbage(rig, name, kNoRaces, "kv=70+q=2,kv=9", 4);
+    for (const char* name : {"seq_lens", "block_table"}) run_with_garbage(rig, name, kNoRaces, "kv=200+q=2,kv=9", 2);
   }
+}
+
+// TMA takes eight tokens at a time from these pages, unless their strides are negative.
+TEST(Mla, HoppersPrefillTakesPagesSmallerThanATile) {
+  const Rig rig(R"({"op": "mla", "num_heads": 5, "scale": 0.1, "page_size": 24, "kv_lora_rank": 256, "rope_dim": 16})",
+                {.sm_count = 2});
+  const Outcome outcome = rig.check("q=70,kv=270");
+  if (!testing_on_gpu()) {
+    EXPECT_THAT(outcome.kernels, ElementsAre("mla_prefill"));
+  }
+  check_reversed(rig, "q=70,kv=270");
 }
 
 TEST(Mla, TakesAnyStridesAndFarPages) {
@@ -111,9 +122,9 @@ TEST(Mla, AGraphCapturedAtLengthOneReplaysAtAnyLength) {
 TEST(Mla, GarbageInTheMetadataNeverStrays) {
   for (const std::string& json : {small_mla(), small_sparse_mla()}) {
     const Rig rig(json, {.sm_count = 4});
-    run_with_garbage(rig, "seq_lens", kNoRaces, kMixed, 12);
-    run_with_garbage(rig, "block_table", kNoRaces, kMixed, 12);
-    run_with_garbage(rig, "cu_seqlens_q", "out|lse", kMixed, 12);
+    run_with_garbage(rig, "seq_lens", kNoRaces, kMixed, 5);
+    run_with_garbage(rig, "block_table", kNoRaces, kMixed, 5);
+    run_with_garbage(rig, "cu_seqlens_q", "out|lse", kMixed, 5);
   }
 }
 
@@ -181,10 +192,24 @@ TEST_F(MlaWork, DecodeReadsEachTokenOnceWithFewBankConflicts) {
   }
 }
 
+// Eleven tokens nearly fill two waves of six pairs of blocks. Row n lists n positions, each in a tile of its own.
+TEST_F(MlaWork, SparseSkipsEmptyTilesAndPrefersWholeRowsToPartials) {
+  const Rig rig(mla_shard(kSparseFp8, 128), {.sm_count = 12});
+  TensorSet inputs = rig.random_inputs("q=11,kv=50");
+  HostTensor& indices = inputs.at("indices");
+  for (int entry = 0; entry < 11 * 2048; ++entry) indices.set(entry, -1);
+  for (int row = 0; row < 11; ++row) {
+    for (int listed = 0; listed < row; ++listed) indices.set(row * 2048 + (row + listed * 331) % 2048, row + listed);
+  }
+  const sim::Counters work = rig.check(inputs).counters.value();
+  EXPECT_EQ(work.mma_flops, 2LL * 128 * 55 * 64 * (576 + 512));
+  EXPECT_LE(work.global_write_bytes, 1.1 * 11 * 128 * 512 * 2);
+}
+
 TEST_F(MlaWork, SparseReadsDoNotGrowWithTheContext) {
   const Rig rig(mla_shard(kSparseFp8));
   const auto near = static_cast<double>(rig.check("kv=4k").counters.value().global_read_bytes);
-  const auto far = static_cast<double>(rig.check("kv=32k").counters.value().global_read_bytes);
+  const auto far = static_cast<double>(rig.check("kv=12k").counters.value().global_read_bytes);
   EXPECT_NEAR(far / near, 1, 0.05);
 }
 

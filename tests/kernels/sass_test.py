@@ -147,6 +147,14 @@ class Hopper(unittest.TestCase):
         self.assert_asynchronous(listing_of(SPARSE_MLA, "mla_sparse"))
         self.assert_asynchronous(listing_of(INDEXER, "dsa_score"))
 
+    def test_mla_keeps_its_descriptors_in_uniform_registers(self):
+        for spec, name in ((MLA, "mla_prefill"), (MLA, "mla_extend"), (SPARSE_MLA, "mla_sparse")):
+            with self.subTest(name):
+                code = listing_of(spec, name)
+                self.assertEqual("UTMALDG" in code, spec is MLA)
+                for group in re.findall(r"WARPGROUP.ARRIVE.*?gsb0", code, re.DOTALL):
+                    self.assertNotIn("R2UR", group)
+
     def test_the_checks_see_every_instruction_and_register(self):
         def check(kernel):
             code = code_of(kernel)
@@ -166,10 +174,15 @@ class Hopper(unittest.TestCase):
         self.for_each_kernel(lambda kernel: self.assertFalse(sass.touches_of_products_in_flight(code_of(kernel))))
 
     def test_any_wait_for_products_is_missed_if_it_lets_one_more_group_run(self):
+        mla = [kernel for spec, _, kernel in self.kernels if spec["op"] == "mla"]
+
         def check(kernel):
             code = code_of(kernel)
             self.assertTrue(places_of(code, "WARPGROUP.DEPBAR"))
             for index in places_of(code, "WARPGROUP.DEPBAR"):
+                # MLA's other waits free a part of a stage, or start the other warpgroup. They guard no register.
+                if kernel in mla and sass.last_number(code[index]) != 0:
+                    continue
                 laxer = edited(code, index, operands=f"gsb0, {sass.last_number(code[index]) + 1:#x}")
                 self.assertTrue(sass.touches_of_products_in_flight(laxer), code[index])
 
