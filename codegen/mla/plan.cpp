@@ -170,7 +170,7 @@ class Mla final : public Implementation {
   Kernel split_;
   KernelId combine_ = add_kernel([this] {
     return combine_config(spec_).finish(
-        {"mla/combine.cuh", "combine", "mla_combine", kCombineThreads, 1, 0, "a share of a split tile"});
+        {"mla/combine.cuh", "combine", "mla_combine", kCombineThreads, 5, 0, "a share of a split tile"});
   });
   std::optional<Kernel> prefill_;  // none with topk, where every token has the same work
   std::optional<Kernel> narrow_;   // split-KV, for queries of 16 rows at most

@@ -82,14 +82,14 @@ void write_output_by_warp(const Params& params, const QueryTile<Config>& tile, u
 // for_each_pair(move) calls move(address, first, second) for this thread's values of the row.
 template <class Config, int kColumns, class Visit>
 void for_each_partial_row(const Partials& partials, i64 first_partial_row, const QueryTile<Config>& tile,
-                          WarpResult<Config, kColumns>& result, Visit visit) {
+                          WarpResult<Config, kColumns>& result, Visit visit,
+                          int first_column = WarpPlace<Config>::first_column()) {
   using Place = WarpPlace<Config>;
 #pragma unroll
   for (int thread_row = 0; thread_row < result.output.kThreadRows; ++thread_row) {
     const int row = Place::first_row() + result.output.row_of(thread_row);
     if (!tile.has_row(row)) continue;
     const i64 partial_row = first_partial_row + row;
-    const int first_column = Place::first_column();
     const u64 values = partials.outputs() +
                        (partial_row * Config::kValueDim + first_column + result.output.column_of(0)) * sizeof(float);
     visit(thread_row, partials.statistics_of(partial_row), [&](auto move) {
@@ -105,14 +105,17 @@ void for_each_partial_row(const Partials& partials, i64 first_partial_row, const
 
 template <class Config, int kColumns>
 void write_partial(const Partials& partials, i64 first_partial_row, const QueryTile<Config>& tile,
-                   WarpResult<Config, kColumns>& result, bool with_values = true) {
+                   WarpResult<Config, kColumns>& result, bool with_values = true,
+                   int first_column = WarpPlace<Config>::first_column()) {
   for_each_partial_row(
-      partials, first_partial_row, tile, result, [&](int thread_row, u64 statistics, auto for_each_pair) {
+      partials, first_partial_row, tile, result,
+      [&](int thread_row, u64 statistics, auto for_each_pair) {
         const RowStatistics<Config>& row = result.softmax.rows[thread_row];
         if (writes_statistics<Config>()) store_global(statistics, Float2{row.row_max, row.sum});
         if (!with_values) return;
         for_each_pair([](u64 address, float first, float second) { store_global(address, Float2{first, second}); });
-      });
+      },
+      first_column);
 }
 
 }  // namespace kg::attention

@@ -39,7 +39,7 @@ void combine(const Params& params) {
     return audit_listed<Attention>(params, Auditor::in_last_blocks(params.audit));
   }
   // A partial has up to 128 KiB, and in a large batch a tile has just two.
-  attention::combine_partials<Attention, /*kVectors=*/4, /*kPartials=*/4>(params);
+  attention::combine_partials<Attention, /*kVectors=*/4, /*kPartials=*/2>(params);
 }
 
 }  // namespace kg::mla

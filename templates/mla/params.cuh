@@ -69,7 +69,7 @@ struct Layout {
 
 namespace sm90 {
 
-// Two warpgroups multiply, each for half of the output's columns, and a third loads.
+// Two warpgroups multiply, each for some of the output's columns, and a third loads.
 inline constexpr int kThreads = 3 * kWarpgroupThreads;
 inline constexpr int kTileKeys = 64;
 inline constexpr int kStages = 2;

@@ -1,5 +1,5 @@
 // MLA by wgmma, with warp specialisation as in FlashMLA. One warpgroup loads (sm90_loader.cuh). Of the two that
-// multiply, the leader computes each tile's P and hands it to the follower, and each adds up half of the output's
+// multiply, the leader computes each tile's P and hands it to the follower, and each adds up some of the output's
 // columns. The follower is one tile behind, so that the tensor cores do its product during the leader's softmax:
 //
 //   leader     S = Q K^T of tile n | softmax             | O += P V of tile n | S = Q K^T of tile n + 1
@@ -13,15 +13,13 @@
 
 namespace kg::mla::sm90 {
 
-// A thread's registers in each role. Quantised tokens wait in the loaders'. The leader holds as much of the queries as
-// it has room for, since S = Q K^T alone would take all the bandwidth of shared memory.
+// A thread's registers in each role. Quantised tokens wait in the loaders'.
 template <class Config>
 struct Registers {
-  static constexpr bool kQuantised = formats::kQuantised<typename Config::Format>;
-  static constexpr int kLoader = kQuantised ? 120 : 80;
-  static constexpr int kFollower = 176;
-  static constexpr int kLeader = 3 * (65536 / kThreads / 8 * 8) - kLoader - kFollower;
-  static constexpr int kHeldQueryColumns = kQuantised ? 0 : 176;
+  static constexpr int kAtStart = 65536 / kThreads / 8 * 8;
+  static constexpr int kLoader = Parts<Config>::kQuantised ? 120 : 88;
+  static constexpr int kFollower = larger(48 + Parts<Config>::kFollowers * Parts<Config>::kColumns / 2, kAtStart);
+  static constexpr int kLeader = 3 * kAtStart - kLoader - kFollower;
 };
 
 // What the leader hands to the follower: P with the factors for the output so far, or at the end the row statistics.
@@ -61,14 +59,16 @@ class Exchange {
 template <class Config>
 class Leader {
   using Element = typename Config::Element;
-  using Result = attention::WarpResult<Config>;
   using Scores = Accumulator<16, kTileKeys>;
   using Parts = sm90::Parts<Config>;
   using Tile = typename Parts::Tile;
-  using Queries = LeftRows<Element, Tile, smaller(Registers<Config>::kHeldQueryColumns, Config::kValueDim / 2)>;
+  using Queries = LeftRows<Element, Tile, Parts::kHoldsQueries ? Parts::kColumns : 0>;
   static constexpr bool kListed = Config::kListedKeys != 0;
 
  public:
+  using Result = attention::WarpResult<Config, Parts::kLeaders * Parts::kColumns>;
+  static constexpr int kFirstColumn = Parts::kFollowers * Parts::kColumns;
+
   void attend(const Params& params, u32 work_address, Result& result) {
     const auto work = load_shared_as<WorkTile<Config>>(work_address);
     Span keys{warp_uniform(work.keys.begin), warp_uniform(work.keys.end)};
@@ -85,25 +85,26 @@ class Leader {
 
  private:
   void attend_from(Span keys, u64 next_present, const attention::WarpMask<Config>& mask, Result& result) {
-    // The queries' columns arrive with the first tile's.
-#pragma unroll
-    for (int part = 0; part < Parts::kEach; ++part) shared_.tokens.sibling(part).wait_full();
-    const Queries queries(shared_.queries.tile(), 0);
+    if constexpr (Parts::kHoldsQueries) shared_.deep.wait_full();
+    const Queries queries(shared_.queries.tile(), 0, shared_.deep.tile());
+    if constexpr (Parts::kHoldsQueries) shared_.deep.release();
     typename Exchange<Config>::Weights weights;
 #pragma unroll 1
-    for (bool has_previous = false; !keys.empty(); has_previous = true, shared_.tokens.advance()) {
+    for (bool has_previous = false; !keys.empty(); has_previous = true, shared_.advance_tile()) {
       // O += P V, for the previous tile. ptxas serialises all products if one is in flight where the loop ends.
-      if (has_previous) wgmma_ab(result.output, weights, shared_.tokens.previous().tile());
+      if (has_previous)
+        wgmma_ab(result.output, weights, shared_.tokens.previous().tile(), kFirstColumn / kPanelColumns);
 
       // S = Q K^T, part by part
       Scores scores;
       start_scores<0>(scores, queries);
       wgmma_wait<1>();
       if (has_previous) release_previous();
-      unrolled<Parts::kCount - 1>([&]<int kPart>(Constant<kPart>) { start_scores<kPart + 1>(scores, queries); });
-      // The follower needs about the time of one part to start.
+      unrolled<Parts::kCount - 2>([&]<int kTurn>(Constant<kTurn>) { start_scores<kTurn + 1>(scores, queries); });
+      // The follower needs about the time of two parts to start.
       wgmma_wait<1>();
       if (has_previous) hand_over();
+      start_scores<Parts::kCount - 1>(scores, queries);
 
       const Span own_keys{keys.begin, keys.begin + kTileKeys};
       const u64 present = next_present;
@@ -126,26 +127,26 @@ class Leader {
     hand_over();
     shared_.queries.release();
     // O += P V, for the last tile
-    wgmma_ab(result.output, weights, shared_.tokens.previous().tile());
+    wgmma_ab(result.output, weights, shared_.tokens.previous().tile(), kFirstColumn / kPanelColumns);
     wgmma_wait<0>(result.output);
     release_previous();
   }
 
-  template <int kPart>
+  template <int kTurn>
   void start_scores(Scores& scores, const Queries& queries) const {
-    const Tile tokens = shared_.tokens.tile();
-    shared_.tokens.sibling(kPart).wait_full();
+    constexpr int kPart = Parts::in_scores(kTurn);
+    const Tile tokens = shared_.template stages_of<kPart>().wait_for_tile();
     wgmma_fence();
-    queries.template multiply<kPart * Parts::kColumns, Parts::kColumns>(scores, tokens);
-    if constexpr (kPart == Parts::kWithRope) {
-      queries.template multiply<Config::kValueDim, Parts::kRopeColumns>(scores, tokens);
+    queries.template multiply<kPart * Parts::kColumns, Parts::kColumns, kTurn != 0>(scores, tokens);
+    if constexpr (kTurn == Parts::kRopeTurn) {
+      queries.template multiply<Config::kValueDim, Parts::kRopeColumns, true>(scores, tokens);
     }
     wgmma_commit();
   }
 
   void release_previous() const {
 #pragma unroll
-    for (int part = 0; part < Parts::kEach; ++part) shared_.tokens.previous().sibling(part).release();
+    for (int part = Parts::kFollowers; part < Parts::kCount; ++part) shared_.tokens.previous().sibling(part).release();
   }
 
   void hand_over() {
@@ -178,33 +179,38 @@ class Leader {
 
 template <class Config>
 class Follower {
-  using Result = attention::WarpResult<Config>;
   using Parts = sm90::Parts<Config>;
   using Piece = Accumulator<16, Parts::kColumns>;
 
  public:
+  using Result = attention::WarpResult<Config, Parts::kFollowers * Parts::kColumns>;
+  static constexpr int kFirstColumn = 0;
+
   void attend(const Params&, u32, Result& result) {
-    auto& pieces = reinterpret_cast<Piece(&)[Parts::kEach]>(result.output);
+    auto& pieces = reinterpret_cast<Piece(&)[Parts::kFollowers]>(result.output);
 #pragma unroll 1
-    for (;; shared_.tokens.advance()) {
-      const auto tokens = shared_.tokens.tile();
+    for (bool is_first = true;; is_first = false, shared_.advance_tile()) {
       shared_.exchange.wait_full();
       const auto header = exchange_.header();
       if (any_lane(header.is_end != 0)) break;
+      // The leader has taken the queries from the stage before the first.
+      if (is_first) shared_.deep.advance();
       auto weights = exchange_.template body<typename Exchange<Config>::Weights>();
       attention::Rescaling{header.factors[0], header.factors[1], any_lane(header.rescales != 0)}.apply_to(
           result.output);
 
       // O += P V, part by part
-#pragma unroll
-      for (int part = 0; part < Parts::kEach; ++part) {
-        wgmma_ab(pieces[part], weights, Parts::part_of(tokens, Parts::kEach + part));
-      }
-      shared_.exchange.release();
-      unrolled<Parts::kEach>([&]<int kPart>(Constant<kPart>) {
-        wgmma_wait<Parts::kEach - 1 - kPart>(pieces[kPart]);
-        shared_.tokens.sibling(Parts::kEach + kPart).release();
+      unrolled<Parts::kFollowers>([&]<int kTurn>(Constant<kTurn>) {
+        constexpr int kPart = Parts::in_follower(kTurn);
+        wgmma_ab(pieces[kPart], weights, Parts::part_of(shared_.template stages_of<kPart>().tile(), kPart));
+        // Starting a product blocks until the one before it is nearly done, so parts are freed in between.
+        if constexpr (kTurn == 0) {
+          shared_.exchange.release();
+        } else {
+          finish_part<kTurn - 1, 1>(pieces);
+        }
       });
+      finish_part<Parts::kFollowers - 1, 0>(pieces);
     }
     result.softmax = exchange_.template body<decltype(result.softmax)>();
   }
@@ -213,23 +219,30 @@ class Follower {
   void end_work_tile() { shared_.exchange.release(); }
 
  private:
+  template <int kTurn, int kLeftInFlight>
+  void finish_part(Piece (&pieces)[Parts::kFollowers]) const {
+    constexpr int kPart = Parts::in_follower(kTurn);
+    wgmma_wait<kLeftInFlight>(pieces[kPart]);
+    shared_.template stages_of<kPart>().release();
+  }
+
   SharedStorage<Config> shared_;
   Exchange<Config> exchange_;
 };
 
 // O = O / sum. The next queries and tokens arrive meanwhile, so the rows cannot pass through their places.
-template <class Config>
-void write_output(const Params& params, const QueryTile<Config>& tile, attention::WarpResult<Config>& result,
-                  u32 scratch) {
+template <class Config, int kColumns>
+void write_output(const Params& params, const QueryTile<Config>& tile, attention::WarpResult<Config, kColumns>& result,
+                  int first_column, u32 scratch) {
   using Place = attention::WarpPlace<Config>;
   attention::normalise_by_warp(params, tile, result.softmax, result.output);
   const SharedTransposer transposer(scratch);
 #pragma unroll
   for (int thread_row = 0; thread_row < result.output.kThreadRows; ++thread_row) {
     const int row = Place::first_row() + result.output.row_of(thread_row);
-    const u64 address = tile.address_in(params.out, row) + 2 * Place::first_column();
-    store_row_rounded<typename Config::Element, Config::kValueDim / 2>(tile.has_row(row) ? address : 0, thread_row,
-                                                                       result.output, transposer);
+    const u64 address = tile.address_in(params.out, row) + 2 * first_column;
+    store_row_rounded<typename Config::Element, kColumns>(tile.has_row(row) ? address : 0, thread_row, result.output,
+                                                          transposer);
   }
 }
 
@@ -241,15 +254,16 @@ void consume(const Params& params) {
     shared.work.wait_full();
     const auto read_work = [&] { return load_shared_as<WorkTile<Config>>(shared.work_address()); };
     if (any_lane(read_work().tile.rows.empty())) return;
-    attention::WarpResult<Config> result;
+    typename Role::Result result;
     role.attend(params, shared.work_address(), result);
     // Read again, so that it takes no registers in the main loop.
     const WorkTile<Config> work = read_work();
     if (any_lane(work.is_last != 0)) let_next_kernel_start();
     if (any_lane(work.partial_row != work.kWhole)) {
-      attention::write_partial(params.partials, work.partial_row, work.tile, result);
+      attention::write_partial(params.partials, work.partial_row, work.tile, result, /*with_values=*/true,
+                               Role::kFirstColumn);
     } else {
-      sm90::write_output(params, work.tile, result, role.scratch());
+      sm90::write_output(params, work.tile, result, Role::kFirstColumn, role.scratch());
     }
     role.end_work_tile();
   }

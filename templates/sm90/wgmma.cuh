@@ -124,10 +124,12 @@ class Descriptor {
 template <class Element, class Tile, int kHeld = 0>
 class LeftRows {
  public:
-  LeftRows(Tile tile, int first_row) : rows_(tile, first_row) {
+  LeftRows(Tile tile, int first_row) : LeftRows(tile, first_row, tile) {}
+
+  LeftRows(Tile tile, int first_row, Tile held_columns) : rows_(tile, first_row) {
     if constexpr (kHeld != 0) {
       const int row = first_row + thread_index() / kWarpSize % kWarpgroupWarps * 16 + lane_index() % 16;
-      const auto cursor = tile.cursor(row, lane_index() / 16);
+      const auto cursor = held_columns.cursor(row, lane_index() / 16);
 #pragma unroll
       for (int step = 0; step < kHeld / 16; ++step) ldmatrix(held_[step], cursor.step(0, 2 * step));
     }
@@ -137,18 +139,18 @@ class LeftRows {
   template <int kDepth, class Product, class RightTile>
   void start_product(Product& product, RightTile right) const {
     wgmma_fence();
-    multiply<0, kDepth>(product, right);
+    multiply<0, kDepth, false>(product, right);
     wgmma_commit();
   }
 
-  // Starts the terms of kDepth columns from kFirst on, with no fence or commit. Column 0 begins the sum.
-  template <int kFirst, int kDepth, class Product, class RightTile>
+  // Starts the terms of kDepth columns from kFirst on, with no fence or commit. Unless kAdd, they replace the product.
+  template <int kFirst, int kDepth, bool kAdd, class Product, class RightTile>
   void multiply(Product& product, RightTile right) const {
     static_assert(Product::kRows == 16 && Product::kColumns == RightTile::kRows && (kFirst | kDepth) % 16 == 0);
     const Descriptor columns(right);
-    if constexpr (kFirst == 0) multiply_step<false>(product, 0, columns);
+    if constexpr (!kAdd) multiply_step<false>(product, kFirst / 16, columns);
 #pragma unroll
-    for (int step = larger(kFirst / 16, 1); step < (kFirst + kDepth) / 16; ++step) {
+    for (int step = kFirst / 16 + !kAdd; step < (kFirst + kDepth) / 16; ++step) {
       multiply_step<true>(product, step, columns);
     }
   }
