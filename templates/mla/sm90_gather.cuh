@@ -63,7 +63,7 @@ class QuantisedPart {
   static constexpr int kRopeRows = kTileKeys / Parts::kCount;
   // In each step a quad takes a row, and each of its lanes 16 columns of every panel.
   static constexpr int kStepRows = kWarpSize / kQuadSize;
-  static constexpr int kSteps = kWarpSize / kStepRows;
+  static constexpr int kSteps = kTileKeys / kStepRows;
   static constexpr int kPanels = Parts::kColumns / kPanelColumns;
   static_assert(Parts::kColumns == Format::kScaleGroup && formats::bytes_for<Format>(Parts::kColumns) == kPanelBytes);
 
@@ -73,30 +73,45 @@ class QuantisedPart {
     const u32 lane = lane_index();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const u64 own = tokens.own[pass];
-      scales_[pass] = own != 0 ? load_global<float>(own + formats::bytes_for<Format>(Config::kValueDim), part) : 0;
+      const u64 token = tokens.own[pass];
+      scales_[pass] = token != 0 ? load_global<float>(token + formats::bytes_for<Format>(Config::kValueDim), part) : 0;
+    }
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const u64 token = of_row(own, step * kStepRows + lane / kQuadSize);
-        const u64 source = token + (part * kPanelBytes + lane % kQuadSize * kVecBytes);
+    for (int step = 0; step < kSteps; ++step) {
+      const u64 token = of_row(tokens.own[step * kStepRows / kWarpSize], step * kStepRows + lane / kQuadSize);
+      const u64 source = token + (part * kPanelBytes + lane % kQuadSize * kVecBytes);
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          vecs_[pass][step][panel] = token != 0 ? load_global<Vec16>(source + panel * kQuadSize * kVecBytes) : Vec16{};
-        }
+      for (int panel = 0; panel < kPanels; ++panel) {
+        vecs_[step][panel] = token != 0 ? load_global<Vec16>(source + panel * kQuadSize * kVecBytes) : Vec16{};
       }
     }
   }
 
   void dequantise_into(typename Parts::Tile tile) const {
-    for_each_rope_vec(tile, [&](u32 vec, int row) {
-      const u64 token = of_row(rope_token_, row % kWarpSize);
-      cp_async_vec(vec, token + Config::kTokenBytes - 2 * Parts::kRopeColumns + own_vec() * kVecBytes,
-                   token != 0 && own_vec() * kVecColumns < Parts::kRopeColumns);
-    });
-    dequantise_values(Parts::part_of(tile, part_));
+    const u32 lane = lane_index();
+    const auto cursor = Parts::part_of(tile, part_).cursor(lane / kQuadSize, lane % kQuadSize * 2);
+    const auto scale_of = [&](int step) {
+      return of_row(scales_[step * kStepRows / kWarpSize], step * kStepRows + lane / kQuadSize);
+    };
+    // A step ahead, since shuffles queue behind wgmma's reads of shared memory.
+    float next_scale = scale_of(0);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const float scale = next_scale;
+      if (step + 1 < kSteps) next_scale = scale_of(step + 1);
+      if (step % 2 == 1) scheduling_barrier(tile.address);
+      // By now there are registers for its addresses.
+      if (step == kSteps / 4) copy_rope_async(tile);
+#pragma unroll
+      for (int vec = 0; vec < 2 * kPanels; ++vec) {
+        const u32* words = vecs_[step][vec / 2].words + vec % 2 * 2;
+        store_shared(cursor.step(step * kStepRows, vec / 2 * kPanelVecs + vec % 2),
+                     Format::template dequantise<Element>({words[0], words[1]}, scale));
+      }
+    }
     if constexpr (!Element::kIsBf16) {
       cp_async_wait_all();
-      for_each_rope_vec(tile, [](u32 vec, int) {
+      for_each_rope_vec(tile, [](u32 vec, u32) {
         store_shared(vec, Format::template dequantise_rope<Element>(load_shared_vec(vec)));
       });
     }
@@ -106,14 +121,14 @@ class QuantisedPart {
   static int own_vec() { return lane_index() % kPanelVecs; }
 
   template <class T>
-  static T of_row(T own, u32 row_in_pass) {
-    return from_lane(own, RowAddresses::Order::lane_of(row_in_pass));
+  static T of_row(T own, u32 row) {
+    return from_lane(own, RowAddresses::Order::lane_of(row % kWarpSize));
   }
 
   // Calls visit(address in the tile, row).
   template <class Visit>
   void for_each_rope_vec(typename Parts::Tile tile, Visit visit) const {
-    const int first = part_ * kRopeRows + lane_index() / kPanelVecs;
+    const u32 first = part_ * kRopeRows + lane_index() / kPanelVecs;
     const auto cursor = Parts::rope_of(tile).cursor(first, own_vec());
 #pragma unroll
     for (int rows = 0; rows < kRopeRows && Parts::kRopeColumns != 0; rows += kRowsPerCopy) {
@@ -121,24 +136,15 @@ class QuantisedPart {
     }
   }
 
-  void dequantise_values(typename Parts::Part part) const {
-    const u32 lane = lane_index();
-    const auto cursor = part.cursor(lane / kQuadSize, lane % kQuadSize * 2);
-#pragma unroll
-    for (int row = 0; row < kTileKeys; row += kStepRows) {
-      const float scale = of_row(scales_[row / kWarpSize], row % kWarpSize + lane / kQuadSize);
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const auto [first, second, third, fourth] = vecs_[row / kWarpSize][row / kStepRows % kSteps][panel].words;
-        store_shared(cursor.step(row, panel * kPanelVecs),
-                     Format::template dequantise<Element>({first, second}, scale));
-        store_shared(cursor.step(row, panel * kPanelVecs + 1),
-                     Format::template dequantise<Element>({third, fourth}, scale));
-      }
-    }
+  void copy_rope_async(typename Parts::Tile tile) const {
+    for_each_rope_vec(tile, [&](u32 vec, u32 row) {
+      const u64 token = of_row(rope_token_, row);
+      cp_async_vec(vec, token + Config::kTokenBytes - 2 * Parts::kRopeColumns + own_vec() * kVecBytes,
+                   token != 0 && own_vec() * kVecColumns < Parts::kRopeColumns);
+    });
   }
 
-  Vec16 vecs_[kPasses][kSteps][kPanels];
+  Vec16 vecs_[kSteps][kPanels];
   float scales_[kPasses];
   u64 rope_token_;
   int part_;

@@ -41,6 +41,14 @@ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 // on the result. Left to itself it moves a softmax behind the wait for the wgmma that it should overlap.
 inline bool once_computed(float never_negative) { return !any_lane(never_negative < 0); }
 
+// A loop that never repeats, which ends a basic block. Within one, ptxas starts work early as if a role that gave up
+// registers still had them, and then spills. The value is the same in all lanes.
+inline void scheduling_barrier(u32 never_zero) {
+  asm volatile("{ .reg .pred zero; again: setp.eq.u32 zero, %0, 0; @zero nanosleep.u32 0; @zero bra.uni again; }" ::"r"(
+                   never_zero)
+               : "memory");
+}
+
 // Ping-pong, as in FlashAttention-3 (Shah et al., 2024): warpgroups start their products in turn.
 // Left alone they would fall into step, and all do their softmax at once.
 // It uses the named barriers from 1 to kGroups.
