@@ -13,6 +13,9 @@ namespace {
 using kg::attention::kCombineThreads;
 using kg::mla::kMostDecodeTokens;
 
+// So that the audit of a large batch is not held up by the registers of the merge.
+constexpr int kCombineBlocksPerSm = 5;
+
 KernelStub combine_config(const MlaSpec& spec) {
   KernelStub stub;
   stub.element_type("Element", spec.dtype);
@@ -61,11 +64,11 @@ class MlaArgument : public TiledArgument<kg::mla::Params> {
 
 class Mla final : public Implementation {
  public:
-  Mla(const MlaSpec& spec, const Target& target, const MlaLoop& split, const MlaLoop& prefill)
-      : spec_(spec), split_(add_loop(split, "split_kv", spec.topk ? "mla_sparse" : "mla_extend")) {
+  Mla(const MlaSpec& spec, const Target& target, const MlaLoop& loop)
+      : spec_(spec), split_(add_loop(loop, "split_kv", spec.topk ? "mla_sparse" : "mla_extend")) {
     std::vector<std::pair<std::string, Route>> routes;
     if (!spec.topk) {
-      prefill_ = add_loop(prefill, "prefill", "mla_prefill");
+      prefill_ = add_loop(loop, "prefill", "mla_prefill");
       routes = {{"extend", Route::kExtend}, {"prefill", Route::kPrefill}, {"mixed", Route::kMixed}};
     }
     if (!spec.topk && spec.num_heads <= kMlaWarpRows) {
@@ -140,9 +143,22 @@ class Mla final : public Implementation {
     if (const Route route = machine.choices.route; route != Route::kPlanned) {
       return route == Route::kPrefill ? 0 : route == Route::kMixed ? decode_rows : kEverySequence;
     }
-    const bool prefill_would_idle = batch.wants_split(as_attention_, prefill_->tiling.rows(), machine.sm_count);
-    if (batch.likely_longest_rows <= decode_rows || prefill_would_idle) return kEverySequence;
+    if (batch.likely_longest_rows <= decode_rows || prefill_would_idle(machine, batch)) return kEverySequence;
     return batch.sequences == 1 ? 0 : decode_rows;
+  }
+
+  // The tiles of a chunk with a long history are about equally long, so a last wave takes as long however full it is.
+  bool prefill_would_idle(const Machine& machine, const BatchSizes& batch) const {
+    // About what it costs to write partials and to combine them.
+    constexpr float kOverheadKeys = 640;
+    const int rows = prefill_->tiling.rows();
+    if (batch.wants_split(as_attention_, rows, machine.sm_count)) return true;
+    if (batch.sequences > 1 || batch.likely_longest_keys < 4 * batch.tokens) return false;
+    const std::int64_t tiles = kg::ceil_div<std::int64_t>(batch.rows, rows);
+    const SplitKvGrid grid = grid_of(split_.tiling, machine, batch, /*takes_all=*/true);
+    const float split_waves = static_cast<float>(tiles) / static_cast<float>(grid.blocks) / grid.busy_share(tiles);
+    const auto whole_waves = static_cast<float>(kg::ceil_div<std::int64_t>(tiles, machine.sm_count));
+    return (whole_waves - split_waves) * static_cast<float>(batch.likely_longest_keys) > kOverheadKeys;
   }
 
   SplitKvGrid grid_of(const kg::attention::Tiling& tiling, const Machine& machine, const BatchSizes& batch,
@@ -169,8 +185,8 @@ class Mla final : public Implementation {
                               spec_.num_heads};
   Kernel split_;
   KernelId combine_ = add_kernel([this] {
-    return combine_config(spec_).finish(
-        {"mla/combine.cuh", "combine", "mla_combine", kCombineThreads, 5, 0, "a share of a split tile"});
+    return combine_config(spec_).finish({"mla/combine.cuh", "combine", "mla_combine", kCombineThreads,
+                                         kCombineBlocksPerSm, 0, "a share of a split tile"});
   });
   std::optional<Kernel> prefill_;  // none with topk, where every token has the same work
   std::optional<Kernel> narrow_;   // split-KV, for queries of 16 rows at most
@@ -178,8 +194,8 @@ class Mla final : public Implementation {
 
 }  // namespace
 
-ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& split, const MlaLoop& prefill) {
-  return std::make_unique<Mla>(spec, target, split, prefill);
+ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& loop) {
+  return std::make_unique<Mla>(spec, target, loop);
 }
 
 }  // namespace kernelgen

@@ -21,10 +21,10 @@ struct MlaLoop {
   int box_keys = 0;  // that one TMA copy takes, or 0 if it has none
 };
 
-// The split-KV kernel's loop on sm_80. Newer targets use it too, for tiles of few rows.
-MlaLoop mla_sm80_loop(const MlaSpec& spec, const Target& target, bool is_narrow = false);
+// The loop on sm_80. Newer targets use it too, for tiles of few rows.
+MlaLoop mla_sm80_loop(const MlaSpec& spec, const Target& target, bool is_narrow);
 
-// The kernels and the planner around these loops.
-ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& split, const MlaLoop& prefill);
+// The kernels and the planner around this loop.
+ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& loop);
 
 }  // namespace kernelgen

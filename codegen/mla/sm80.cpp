@@ -29,8 +29,7 @@ MlaLoop mla_sm80_loop(const MlaSpec& spec, const Target& target, bool is_narrow)
 }
 
 ImplementationPtr mla_sm80(const MlaSpec& spec, const Target& target, const Choices& /*choices*/) {
-  const MlaLoop loop = mla_sm80_loop(spec, target, spec.topk && spec.num_heads <= kMlaWarpRows);
-  return mla_with(spec, target, loop, loop);
+  return mla_with(spec, target, mla_sm80_loop(spec, target, spec.topk && spec.num_heads <= kMlaWarpRows));
 }
 
 }  // namespace kernelgen

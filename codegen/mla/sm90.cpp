@@ -11,11 +11,9 @@ ImplementationPtr mla_sm90(const MlaSpec& spec, const Target& target, const Choi
   const bool has_whole_copies =
       !spec.kv_format.is_quantised() || (spec.kv_format.bits == 8 && spec.kv_lora_rank == 512);
   const bool has_whole_panels = spec.kv_lora_rank % (2 * kg::kPanelColumns) == 0 && spec.rope_dim <= kg::kPanelColumns;
-  // With few heads most of a split-KV tile of 64 rows is padding, and the portable loop is faster: up to 32 rows, or
-  // from a quantised cache up to 16, which without topk have a kernel of their own. With topk there is no other kernel.
-  const int most_portable_heads = !spec.kv_format.is_quantised() ? 2 * kMlaWarpRows : spec.topk ? kMlaWarpRows : 0;
-  const bool splits_by_wgmma = spec.num_heads > most_portable_heads;
-  if (!target.has_wgmma() || !has_whole_copies || !has_whole_panels || (spec.topk && !splits_by_wgmma)) return nullptr;
+  // Tiles of up to 16 rows are faster in the portable loop. Without topk, those have a kernel of their own.
+  const bool is_narrow = spec.topk && spec.num_heads <= kMlaWarpRows;
+  if (!target.has_wgmma() || !has_whole_copies || !has_whole_panels || is_narrow) return nullptr;
 
   const kg::attention::Tiling tiling{.head_dim = spec.width(),
                                      .value_dim = spec.kv_lora_rank,
@@ -35,7 +33,7 @@ ImplementationPtr mla_sm90(const MlaSpec& spec, const Target& target, const Choi
                      sm90::Layout{spec.width()}.shared_bytes(),
                      formatted("{} rows x {} keys, 2 warpgroups multiply", tiling.rows(), tiling.keys()),
                      has_boxes ? within_a_page : 0};
-  return mla_with(spec, target, splits_by_wgmma ? loop : mla_sm80_loop(spec, target), loop);
+  return mla_with(spec, target, loop);
 }
 
 }  // namespace kernelgen

@@ -10,6 +10,9 @@ namespace kg::attention {
 // Four neighbouring values of a row, over some of the keys.
 template <class Config>
 struct PartialVector {
+  static constexpr int kPerRow = Config::kValueDim / 4;
+  static constexpr int kInFlight = kPartialsInFlight;
+
   RowStatistics<Config> statistics;
   Float4 values{};
 
@@ -72,54 +75,46 @@ struct PartialVector {
   }
 };
 
-// The block merges one of `shares` equal shares of a tile's values, and writes them out. A thread has kVectors vectors
-// of kPartials partials in flight. Several vectors pay where a tile has many values and only a few partials.
-template <class Config, int kWarps, int kVectors = 1, int kPartials = kPartialsInFlight>
+// The block merges one of `shares` equal shares of a tile's values, and writes them out.
+template <class Config, int kWarps, class Vector = PartialVector<Config>>
 void merge_partials(const Params& params, const PartialRecord& record, int share, int shares) {
-  constexpr int kRowVectors = Config::kValueDim / 4;
+  constexpr int kRowVectors = Vector::kPerRow;
   const int block_vectors = ceil_div<u32>(record.tile.rows.size() * kRowVectors, shares);
   const int first = share * block_vectors;
   const int end = smaller(first + block_vectors, record.tile.rows.size() * kRowVectors);
 
   // With few vectors of many partials, several lanes share a vector and take its partials in turn.
   int warp_vectors = kWarpSize;
-  while (warp_vectors > 1 && warp_vectors * kVectors * kWarps >= 2 * block_vectors) warp_vectors /= 2;
+  while (warp_vectors > 1 && warp_vectors * kWarps >= 2 * block_vectors) warp_vectors /= 2;
   const int first_split = lane_index() / warp_vectors;
-  const int stride = kWarpSize / warp_vectors;
 
-  for (int base = first + warp_index() * kVectors * warp_vectors; base < end;
-       base += kWarps * kVectors * warp_vectors) {
-    const auto vector_of = [&](int own) { return base + own * warp_vectors + lane_index() % warp_vectors; };
-    PartialVector<Config> totals[kVectors];
+  for (int base = first + warp_index() * warp_vectors; base < end; base += kWarps * warp_vectors) {
+    const int vector = base + lane_index() % warp_vectors;
+    const int row = vector / kRowVectors;
+    const int column = vector % kRowVectors * 4;
+    const int split_count = vector < end ? record.partials.count : 0;
+    Vector total;
+    // The loads of several partials start before the first is needed.
+    const int stride = kWarpSize / warp_vectors;
 #pragma unroll 1
-    for (int split = first_split; split < record.partials.count; split += kPartials * stride) {
-      PartialVector<Config> loaded[kVectors][kPartials];
+    for (int split = first_split; split < split_count; split += Vector::kInFlight * stride) {
+      Vector loaded[Vector::kInFlight];
 #pragma unroll
-      for (int load = 0; load < kVectors * kPartials; ++load) {
-        const u32 vector = vector_of(load % kVectors);
-        const int index = split + load / kVectors * stride;
-        if (index >= record.partials.count || vector >= end) continue;
-        loaded[load % kVectors][load / kVectors] = PartialVector<Config>::read(
-            params.partials, record.partials.row_of(index) + vector / kRowVectors, vector % kRowVectors * 4);
+      for (int ahead = 0; ahead < Vector::kInFlight; ++ahead) {
+        const int index = split + ahead * stride;
+        if (index >= split_count) continue;
+        loaded[ahead] = Vector::read(params.partials, record.partials.row_of(index) + row, column);
       }
-#pragma unroll
-      for (int own = 0; own < kVectors; ++own) totals[own].merge_all(loaded[own]);
+      total.merge_all(loaded);
     }
-    for (int difference = warp_vectors; difference < kWarpSize; difference *= 2) {
-#pragma unroll
-      for (PartialVector<Config>& total : totals) total.merge(total.of_partner(difference));
-    }
-#pragma unroll
-    for (int own = 0; own < kVectors; ++own) {
-      const u32 vector = vector_of(own);
-      if (vector >= end || first_split != 0) continue;
-      totals[own].write(params, record.tile.first_token, record.tile.kv_head,
-                        record.tile.rows.begin + vector / kRowVectors, vector % kRowVectors * 4);
-    }
+    for (int difference = warp_vectors; difference < kWarpSize; difference *= 2)
+      total.merge(total.of_partner(difference));
+    if (vector >= end || first_split != 0) continue;
+    total.write(params, record.tile.first_token, record.tile.kv_head, record.tile.rows.begin + row, column);
   }
 }
 
-template <class Config, int kVectors = 1, int kPartials = kPartialsInFlight>
+template <class Config, class Vector = PartialVector<Config>>
 void combine_partials(const Params& params) {
   const u32 prefill_records = params.split_kv.first_record;
   const bool is_prefills = blockIdx.x < prefill_records * kPrefillPartialBlocks;
@@ -128,7 +123,7 @@ void combine_partials(const Params& params) {
   const auto record = load_global_as<PartialRecord>(params.partials.address + number * sizeof(PartialRecord));
   if (record.partials.count == 0) return;
   const u32 blocks = is_prefills ? kPrefillPartialBlocks : 1;
-  merge_partials<Config, kCombineThreads / kWarpSize, kVectors, kPartials>(
+  merge_partials<Config, kCombineThreads / kWarpSize, Vector>(
       params, record, record.partials.own * blocks + blockIdx.x % blocks, record.partials.count * blocks);
 }
 

@@ -45,6 +45,15 @@ TEST(MlaPlan, StaysWithinTheWorkspaceBound) {
   }
 }
 
+TEST(MlaPlan, SplitsAChunkThatWouldLeaveItsLastWaveMostlyIdle) {
+  const Spec spec = parse_spec(R"({"op": "mla", "num_heads": 128, "scale": 1, "page_size": 64})");
+  const auto launches = [&](int64_t tokens) {
+    return plan_launch(spec, {default_target(), 132}, batch(spec, tokens, 1, 64)).launches.size();
+  };
+  EXPECT_EQ(launches(80), 2);
+  EXPECT_EQ(launches(130), 1);
+}
+
 TEST(DsaIndexPlan, StaysWithinTheWorkspaceBound) {
   std::mt19937_64 random(1);
   for (int trial = 0; trial < 5000 && !HasFailure(); ++trial) {
