@@ -14,7 +14,7 @@ using kg::attention::kCombineThreads;
 using kg::mla::kMostDecodeTokens;
 
 // So that the audit of a large batch is not held up by the registers of the merge.
-constexpr int kCombineBlocksPerSm = 5;
+constexpr int kCombineBlocksPerSm = 4;
 
 KernelStub combine_config(const MlaSpec& spec) {
   KernelStub stub;

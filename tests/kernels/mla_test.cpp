@@ -170,6 +170,7 @@ class MlaSpills : public testing::TestWithParam<const char*> {};
 TEST_P(MlaSpills, NoneAtDeepSeeksSizes) {
   expect_no_spills(mla_shard(), GetParam());
   expect_no_spills(mla_shard(kSparseFp8, 128), GetParam());
+  if (std::string_view(GetParam()) == "sm_90a") expect_no_spills(mla_shard(kFp8), GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, MlaSpills, testing::Values("sm_80", "sm_86", "sm_90a", "sm_120"),
