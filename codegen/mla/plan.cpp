@@ -5,14 +5,16 @@
 #include <optional>
 
 #include "codegen/attention/attention.h"
+#include "codegen/tensor_map.h"
 
 namespace kernelgen {
 namespace {
 
 using kg::attention::kCombineThreads;
+using kg::mla::kMostDecodeTokens;
 
-// Speculative decoding stays below this, and should not lose the split.
-constexpr int kMostDecodeTokens = 8;
+// So that the audit of a large batch is not held up by the registers of the merge.
+constexpr int kCombineBlocksPerSm = 4;
 
 KernelStub combine_config(const MlaSpec& spec) {
   KernelStub stub;
@@ -31,9 +33,21 @@ GeneratedKernel emit(const MlaSpec& spec, const MlaLoop& loop, const char* funct
   stub.constant("kHeadDim", spec.width());
   stub.constant("kTokenBytes", spec.token_bytes());
   stub.constant("kAlignment", spec.token_alignment());
+  stub.constant("kBoxKeys", loop.box_keys);
   stub.constant("kg::attention::Tiling", "kTiling", initialiser(loop.tiling));
   return stub.finish({formatted("mla/{}.cuh", loop.architecture), formatted("{}::{}", loop.architecture, function),
-                      name, loop.threads, 1, loop.shared_bytes, loop.tiles});
+                      name, loop.threads, 1, loop.shared_bytes, loop.tiles,
+                      loop.box_keys != 0 ? "MappedParams" : "Params"});
+}
+
+// Channels, the one KV head, tokens and pages. A box is a swizzled panel.
+TensorMapShape map_of(const TensorLayout& cache, int box_keys) {
+  return {.element_bytes = bytes_of(cache.dtype),
+          .rank = 4,
+          .sizes = {cache.sizes[2], 1, cache.sizes[1], cache.sizes[0]},
+          .byte_strides = {0, 0, cache.byte_stride(1), cache.byte_stride(0)},
+          .box = {kg::kPanelColumns, 1, box_keys, 1},
+          .swizzle_bytes = kg::kPanelBytes};
 }
 
 class MlaArgument : public TiledArgument<kg::mla::Params> {
@@ -50,11 +64,11 @@ class MlaArgument : public TiledArgument<kg::mla::Params> {
 
 class Mla final : public Implementation {
  public:
-  Mla(const MlaSpec& spec, const Target& target, const MlaLoop& split, const MlaLoop& prefill)
-      : spec_(spec), split_(add_loop(split, "split_kv", spec.topk ? "mla_sparse" : "mla_extend")) {
+  Mla(const MlaSpec& spec, const Target& target, const MlaLoop& loop)
+      : spec_(spec), split_(add_loop(loop, "split_kv", spec.topk ? "mla_sparse" : "mla_extend")) {
     std::vector<std::pair<std::string, Route>> routes;
     if (!spec.topk) {
-      prefill_ = add_loop(prefill, "prefill", "mla_prefill");
+      prefill_ = add_loop(loop, "prefill", "mla_prefill");
       routes = {{"extend", Route::kExtend}, {"prefill", Route::kPrefill}, {"mixed", Route::kMixed}};
     }
     if (!spec.topk && spec.num_heads <= kMlaWarpRows) {
@@ -77,7 +91,7 @@ class Mla final : public Implementation {
     if (split_rows != kEverySequence) {
       std::int64_t blocks = batch.prefill_blocks(as_attention_, prefill_->tiling.rows());
       if (split_rows == 0) blocks += argument.add_audit(prefill_->tiling.threads(), machine);
-      block.launches.push_back(argument.launch_of(prefill_->id, blocks));
+      block.launches.push_back(launch_of(*prefill_, argument, call, blocks));
     }
     if (split_rows == 0) return block;
     const Kernel& kernel = split_kernel(machine.choices.route, batch);
@@ -86,7 +100,7 @@ class Mla final : public Implementation {
     argument.bind_partials(layout);
     argument.split_among(grid);
     block.workspace_bytes = layout.bytes;
-    block.launches.push_back(argument.launch_of(kernel.id, grid.blocks));
+    block.launches.push_back(launch_of(kernel, argument, call, grid.blocks));
     block.launches.push_back(argument.combine_launch(combine_, machine));
     return block;
   }
@@ -103,10 +117,23 @@ class Mla final : public Implementation {
   struct Kernel {
     KernelId id;
     kg::attention::Tiling tiling;
+    int box_keys;
   };
 
+  // Without a map the kernel loads every tile by cp.async.
+  static KernelLaunch launch_of(const Kernel& kernel, const MlaArgument& argument, const CallView& call,
+                                std::int64_t blocks) {
+    if (kernel.box_keys == 0) return argument.launch_of(kernel.id, blocks);
+    TiledArgument<kg::mla::MappedParams> mapped(argument);
+    if (const TensorMapShape map = map_of(call["kv_cache"], kernel.box_keys); map.describable()) {
+      mapped.bind_tensor_map(mapped.params().map, "kv_cache", map);
+      mapped.params().has_map = 1;
+    }
+    return mapped.launch_of(kernel.id, blocks);
+  }
+
   Kernel add_loop(const MlaLoop& loop, const char* function, const char* name) {
-    return {add_kernel([=, this] { return emit(spec_, loop, function, name); }), loop.tiling};
+    return {add_kernel([=, this] { return emit(spec_, loop, function, name); }), loop.tiling, loop.box_keys};
   }
 
   // Sequences with no more rows than this are split over their keys. Any choice gives the right result.
@@ -116,9 +143,22 @@ class Mla final : public Implementation {
     if (const Route route = machine.choices.route; route != Route::kPlanned) {
       return route == Route::kPrefill ? 0 : route == Route::kMixed ? decode_rows : kEverySequence;
     }
-    const bool prefill_would_idle = batch.wants_split(as_attention_, prefill_->tiling.rows(), machine.sm_count);
-    if (batch.likely_longest_rows <= decode_rows || prefill_would_idle) return kEverySequence;
+    if (batch.likely_longest_rows <= decode_rows || prefill_would_idle(machine, batch)) return kEverySequence;
     return batch.sequences == 1 ? 0 : decode_rows;
+  }
+
+  // The tiles of a chunk with a long history are about equally long, so a last wave takes as long however full it is.
+  bool prefill_would_idle(const Machine& machine, const BatchSizes& batch) const {
+    // About what it costs to write partials and to combine them.
+    constexpr float kOverheadKeys = 640;
+    const int rows = prefill_->tiling.rows();
+    if (batch.wants_split(as_attention_, rows, machine.sm_count)) return true;
+    if (batch.sequences > 1 || batch.likely_longest_keys < 4 * batch.tokens) return false;
+    const std::int64_t tiles = kg::ceil_div<std::int64_t>(batch.rows, rows);
+    const SplitKvGrid grid = grid_of(split_.tiling, machine, batch, /*takes_all=*/true);
+    const float split_waves = static_cast<float>(tiles) / static_cast<float>(grid.blocks) / grid.busy_share(tiles);
+    const auto whole_waves = static_cast<float>(kg::ceil_div<std::int64_t>(tiles, machine.sm_count));
+    return (whole_waves - split_waves) * static_cast<float>(batch.likely_longest_keys) > kOverheadKeys;
   }
 
   SplitKvGrid grid_of(const kg::attention::Tiling& tiling, const Machine& machine, const BatchSizes& batch,
@@ -145,8 +185,8 @@ class Mla final : public Implementation {
                               spec_.num_heads};
   Kernel split_;
   KernelId combine_ = add_kernel([this] {
-    return combine_config(spec_).finish(
-        {"mla/combine.cuh", "combine", "mla_combine", kCombineThreads, 1, 0, "a share of a split tile"});
+    return combine_config(spec_).finish({"mla/combine.cuh", "combine", "mla_combine", kCombineThreads,
+                                         kCombineBlocksPerSm, 0, "a share of a split tile"});
   });
   std::optional<Kernel> prefill_;  // none with topk, where every token has the same work
   std::optional<Kernel> narrow_;   // split-KV, for queries of 16 rows at most
@@ -154,8 +194,8 @@ class Mla final : public Implementation {
 
 }  // namespace
 
-ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& split, const MlaLoop& prefill) {
-  return std::make_unique<Mla>(spec, target, split, prefill);
+ImplementationPtr mla_with(const MlaSpec& spec, const Target& target, const MlaLoop& loop) {
+  return std::make_unique<Mla>(spec, target, loop);
 }
 
 }  // namespace kernelgen

@@ -10,6 +10,9 @@ namespace kg::attention {
 // Four neighbouring values of a row, over some of the keys.
 template <class Config>
 struct PartialVector {
+  static constexpr int kPerRow = Config::kValueDim / 4;
+  static constexpr int kInFlight = kPartialsInFlight;
+
   RowStatistics<Config> statistics;
   Float4 values{};
 
@@ -73,9 +76,9 @@ struct PartialVector {
 };
 
 // The block merges one of `shares` equal shares of a tile's values, and writes them out.
-template <class Config, int kWarps>
+template <class Config, int kWarps, class Vector = PartialVector<Config>>
 void merge_partials(const Params& params, const PartialRecord& record, int share, int shares) {
-  constexpr int kRowVectors = Config::kValueDim / 4;
+  constexpr int kRowVectors = Vector::kPerRow;
   const int block_vectors = ceil_div<u32>(record.tile.rows.size() * kRowVectors, shares);
   const int first = share * block_vectors;
   const int end = smaller(first + block_vectors, record.tile.rows.size() * kRowVectors);
@@ -90,17 +93,17 @@ void merge_partials(const Params& params, const PartialRecord& record, int share
     const int row = vector / kRowVectors;
     const int column = vector % kRowVectors * 4;
     const int split_count = vector < end ? record.partials.count : 0;
-    PartialVector<Config> total;
+    Vector total;
     // The loads of several partials start before the first is needed.
     const int stride = kWarpSize / warp_vectors;
 #pragma unroll 1
-    for (int split = first_split; split < split_count; split += kPartialsInFlight * stride) {
-      PartialVector<Config> loaded[kPartialsInFlight];
+    for (int split = first_split; split < split_count; split += Vector::kInFlight * stride) {
+      Vector loaded[Vector::kInFlight];
 #pragma unroll
-      for (int ahead = 0; ahead < kPartialsInFlight; ++ahead) {
+      for (int ahead = 0; ahead < Vector::kInFlight; ++ahead) {
         const int index = split + ahead * stride;
         if (index >= split_count) continue;
-        loaded[ahead] = PartialVector<Config>::read(params.partials, record.partials.row_of(index) + row, column);
+        loaded[ahead] = Vector::read(params.partials, record.partials.row_of(index) + row, column);
       }
       total.merge_all(loaded);
     }
@@ -111,7 +114,7 @@ void merge_partials(const Params& params, const PartialRecord& record, int share
   }
 }
 
-template <class Config>
+template <class Config, class Vector = PartialVector<Config>>
 void combine_partials(const Params& params) {
   const u32 prefill_records = params.split_kv.first_record;
   const bool is_prefills = blockIdx.x < prefill_records * kPrefillPartialBlocks;
@@ -120,7 +123,7 @@ void combine_partials(const Params& params) {
   const auto record = load_global_as<PartialRecord>(params.partials.address + number * sizeof(PartialRecord));
   if (record.partials.count == 0) return;
   const u32 blocks = is_prefills ? kPrefillPartialBlocks : 1;
-  merge_partials<Config, kCombineThreads / kWarpSize>(
+  merge_partials<Config, kCombineThreads / kWarpSize, Vector>(
       params, record, record.partials.own * blocks + blockIdx.x % blocks, record.partials.count * blocks);
 }
 

@@ -155,6 +155,14 @@ class Hopper(unittest.TestCase):
         (overlapped,) = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
         self.assertGreaterEqual(overlapped.count("FFMA"), 64)
 
+    def test_mla_keeps_its_descriptors_in_uniform_registers(self):
+        for spec, name in ((MLA, "mla_prefill"), (MLA, "mla_extend"), (SPARSE_MLA, "mla_sparse")):
+            with self.subTest(name):
+                code = listing_of(spec, name)
+                self.assertEqual("UTMALDG" in code, spec is MLA)
+                for group in re.findall(r"WARPGROUP.ARRIVE.*?gsb0", code, re.DOTALL):
+                    self.assertNotIn("R2UR", group)
+
     def test_the_checks_see_every_instruction_and_register(self):
         def check(kernel):
             code = code_of(kernel)
@@ -174,10 +182,15 @@ class Hopper(unittest.TestCase):
         self.for_each_kernel(lambda kernel: self.assertFalse(sass.touches_of_products_in_flight(code_of(kernel))))
 
     def test_any_wait_for_products_is_missed_if_it_lets_one_more_group_run(self):
+        mla = [kernel for spec, _, kernel in self.kernels if spec["op"] == "mla"]
+
         def check(kernel):
             code = code_of(kernel)
             self.assertTrue(places_of(code, "WARPGROUP.DEPBAR"))
             for index in places_of(code, "WARPGROUP.DEPBAR"):
+                # MLA's other waits free a part of a stage, or start the other warpgroup. They guard no register.
+                if kernel in mla and sass.last_number(code[index]) != 0:
+                    continue
                 laxer = edited(code, index, operands=f"gsb0, {sass.last_number(code[index]) + 1:#x}")
                 self.assertTrue(sass.touches_of_products_in_flight(laxer), code[index])
 
