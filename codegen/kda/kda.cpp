@@ -1,7 +1,9 @@
-// Plans KDA: one launch of the decode kernel, one of the fused kernel, or the multi-kernel plan of prepare, scan and
-// finish. templates/kda/chunk.cuh has the maths.
+// Plans KDA. A call is usually one launch, of the decode kernel or the fused one. A mixed batch may get both, and two
+// more launches if a long sequence may have to be split. templates/kda/chunk.cuh has the maths, and parts.cuh the
+// split.
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "codegen/argument_builder.h"
@@ -9,6 +11,7 @@
 #include "codegen/registry.h"
 #include "specs/shape_check.h"
 #include "support/error.h"
+#include "templates/kda/parts.cuh"
 
 namespace kernelgen {
 namespace {
@@ -21,50 +24,100 @@ using std::int64_t;
 // Up to this length, going token by token costs less than preparing a chunk.
 constexpr int64_t kLongestDecode = 4;
 
-// Costs of the multi-kernel plan, in the time that the fused kernel takes for one token of one head. They are ratios of
-// instruction counts, and only pick between two right answers.
-constexpr double kPrepareCost = 1.0;
-constexpr double kScanCost = 0.25;
-constexpr double kExtraLaunchesCost = 64;
+// Costs, in the time that a block takes for one token. They only pick between right answers.
+constexpr int kFixedSplitCost = 320;
+constexpr int kJoinCost = 16;  // for each part
+// In that time, DRAM gives each SM about this many bytes for each key and value channel of a block. Cards with less
+// bandwidth than an H100 also take longer over a token.
+constexpr double kDramBytesPerChannel = 6;
+
+// With no hint, a call of more tokens may hide a prompt that is worth two launches, even if they often find none.
+constexpr int64_t kMostTrustedTokens = 2048;
+// So may a shorter one, if its sequences are so short on average that some must be decodes.
+constexpr int64_t kShortestTrustedAverage = 64;
 
 struct BatchSizes {
   int64_t tokens;
   int64_t sequences;
-  int64_t likely_longest;  // a guess, which may pick a kernel but must never change a result
+  int64_t hint;  // or 0. It may pick a kernel, but must never change a result
+
+  int64_t average() const { return ceil_div(tokens, std::max<int64_t>(sequences, 1)); }
+  int64_t likely_longest() const { return hint != 0 ? std::min(hint, tokens) : average(); }
+
+  // The longest sequence to be ready for.
+  int64_t feared_longest() const {
+    const bool trusted = hint != 0 || (tokens <= kMostTrustedTokens && average() >= kShortestTrustedAverage);
+    return trusted ? likely_longest() : std::max(tokens - sequences + 1, average());
+  }
+
+  bool may_be_uneven() const { return feared_longest() > 2 * average(); }
+
+  // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
+  bool all_short() const { return likely_longest() <= (hint != 0 || sequences == 1 ? kLongestDecode : 1); }
 };
 
 BatchSizes sizes_of(const CallView& call) {
-  const int64_t tokens = call["q"].sizes[0];
-  const int64_t sequences = call["state_indices"].sizes[0];
-  const int64_t hint = call.shape().max_q_len;
-  return {tokens, sequences, hint != 0 ? std::min(hint, tokens) : ceil_div(tokens, std::max<int64_t>(sequences, 1))};
+  return {call["q"].sizes[0], call["state_indices"].sizes[0], call.shape().max_q_len};
 }
 
-// The fused kernel has a block for each sequence and q/k head. With too few of them, the multi-kernel plan pays.
-bool multi_kernel_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
-  // Every sequence costs a prepared chunk however short it is, and the workspace must stay in proportion to the tokens.
-  if (batch.sequences * kChunkTokens > batch.tokens) return false;
-  if (machine.choices.route != Route::kPlanned) return machine.choices.route == Route::kMultiKernel;
-  const auto longest = static_cast<double>(batch.likely_longest);
-  const double even_share = static_cast<double>(batch.tokens) * spec.num_v_heads / machine.sm_count;
-  const double fused = std::max(longest * spec.group_size(), even_share);
-  return kPrepareCost * even_share + kScanCost * std::max(longest, even_share) + kExtraLaunchesCost < fused;
+int slice_count(const KdaSpec& spec) {
+  return spec.v_head_dim / kg::kda::slice_columns(spec.head_dim, spec.v_head_dim);
 }
 
-// Slices of a head all read the same keys, so they are as wide as they can be while most SMs still get one.
-int scan_warps(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+int sequence_blocks(const KdaSpec& spec) { return spec.num_v_heads * slice_count(spec); }
+
+// Slots fill the GPU once, unless joining so many parts would take longer than running one.
+int split_slots(const KdaSpec& spec, const Machine& machine, int64_t tokens) {
+  const auto worth_joining = static_cast<int>(std::sqrt(2.0 * static_cast<double>(tokens) / kJoinCost));
+  return std::min(machine.sm_count / sequence_blocks(spec), worth_joining);
+}
+
+// A split reads the keys, values and gates twice, and on all SMs at once.
+kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int slots) {
+  if (machine.choices.route == Route::kMultiKernel) return {};
+  const double keys = 2.0 * spec.head_dim / spec.group_size();
+  const double values = 2.0 * spec.v_head_dim;
+  const int gates = spec.decay_by_head ? 0 : spec.head_dim * (spec.gate == KdaSpec::Gate::kGiven ? 4 : 2);
+  const double summary_bytes = keys + values + gates;
+  const double run_bytes = summary_bytes + keys + (spec.output_norm ? 2 : 1) * values;
+  const double bytes_per_head = kDramBytesPerChannel *
+                                (spec.head_dim + kg::kda::slice_columns(spec.head_dim, spec.v_head_dim)) *
+                                machine.sm_count / slots / spec.num_v_heads;
+  const auto eighths = [&](double bytes) {
+    return static_cast<int>(std::lround(8 * std::max(bytes / bytes_per_head, 1.0)));
+  };
+  return {kFixedSplitCost, eighths(run_bytes), eighths(summary_bytes)};
+}
+
+// Asks what the kernels will, of the longest sequence.
+bool split_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch, int slots) {
+  if (machine.choices.route == Route::kMultiKernel) return true;
+  const auto longest = static_cast<int>(batch.feared_longest());
+  const auto own_slots = static_cast<int>((int64_t{longest} * slots + batch.tokens / 2) / batch.tokens);
+  const auto even_share = static_cast<int>(batch.tokens / slots);
+  return kg::kda::Parts::of(longest, own_slots, even_share, split_costs(spec, machine, slots)).count > 1;
+}
+
+// Without a split, slots only start long sequences first. That matters if others would have to wait for an SM.
+int ordering_slots(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  const int slots = std::max(machine.sm_count / sequence_blocks(spec), 1);
+  return batch.sequences > slots && batch.may_be_uneven() ? slots : 0;
+}
+
+// The fused kernel takes twice as long over a decode as DRAM would, so many of them are worth a launch of their own.
+bool decodes_pay(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  return batch.may_be_uneven() && batch.sequences * spec.num_v_heads > 3 * int64_t{machine.sm_count};
+}
+
+// The join's steps come one after another, so its slices are as narrow as they can be while each has an SM.
+int join_tiles(const KdaSpec& spec, const Machine& machine) {
   if (machine.choices.scan_warps != 0) return machine.choices.scan_warps;
-  const int tiles = spec.v_head_dim / kStateTileColumns;
-  const int64_t long_sequences = std::clamp<int64_t>(batch.tokens / batch.likely_longest, 1, batch.sequences);
-  int warps = std::min(tiles, kg::kda::kChunkWarps);
-  while (warps > 1 && 10 * long_sequences * spec.num_v_heads * (tiles / warps) < 7 * int64_t{machine.sm_count})
-    warps /= 2;
-  return warps;
-}
-
-// Numbers of pieces, as first_piece_number hands them out.
-int64_t piece_count(int64_t tokens, int64_t sequences, int64_t piece_tokens) {
-  return ceil_div(tokens, piece_tokens) + sequences - 1;
+  const int head_tiles = spec.v_head_dim / kStateTileColumns;
+  int tiles = 1;
+  while (tiles < std::min(head_tiles, kg::kda::kChunkWarps) &&
+         spec.num_v_heads * (head_tiles / tiles) > machine.sm_count)
+    tiles *= 2;
+  return tiles;
 }
 
 class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
@@ -126,22 +179,24 @@ void check_counts(const KdaSpec& spec, const BatchSizes& batch) {
 
 class Kda final : public Implementation {
  public:
-  Kda(const KdaSpec& spec, const Target& target) : kernels_(spec, target) {
+  Kda(const KdaSpec& spec, const Target& target) : kernels_{spec, target} {
     decode_ = add_kernel([this] { return kernels_.decode(); });
     if (spec.speculative) return;
-    if (spec.head_dim * spec.v_head_dim <= kg::kda::kBlockStateValues) {
-      fused_ = add_kernel([this] { return kernels_.fused(); });
-      // The decode kernel is more exact than the others, so tuning never takes a call to it or from it.
-      add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
+    fused_ = add_kernel([this] { return kernels_.fused(); });
+    if (spec.head_dim <= kg::kda::kLargestSplitHeadDim) {
+      summarise_ = add_kernel([this] { return kernels_.summarise(); });
+      join_ = add_kernel([this] { return kernels_.join(); });
     }
-    prepare_ = add_kernel([this] { return kernels_.prepare(); });
-    scan_ = add_kernel([this] { return kernels_.scan(); });
-    if (spec.output_norm) finish_ = add_kernel([this] { return kernels_.finish(); });
+    const bool has_slices = slice_count(spec) > 1;
+    if (has_slices && spec.output_norm) finish_ = add_kernel([this] { return kernels_.finish(); });
+    // The decode kernel is more exact than the others, so tuning never takes a call to it or from it.
+    const bool has_routes = summarise_ || !has_slices;
+    if (has_routes) add_knob(route_knob({{"fused", Route::kFused}, {"spread", Route::kMultiKernel}}));
     std::vector<int> warp_counts;
     for (int warps = 1; warps <= kg::kda::kChunkWarps; warps *= 2) {
       if (spec.v_head_dim % (warps * kStateTileColumns) == 0) warp_counts.push_back(warps);
     }
-    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, fused_ ? "spread" : ""));
+    add_knob(count_knob("scan-warps", &PlanChoices::scan_warps, warp_counts, has_routes ? "spread" : ""));
   }
 
   LaunchBlock plan(const Machine& machine, const CallView& call) const override {
@@ -151,57 +206,77 @@ class Kda final : public Implementation {
     if (batch.tokens == 0 || (batch.sequences == 0 && !call["out"].zero_padding)) return {};
 
     KdaArgument argument(spec, call, batch);
-    // An average of a few tokens may hide one long prompt among many decodes, so only a hint vouches for it.
-    const bool all_short =
-        batch.likely_longest <= (call.shape().max_q_len != 0 || batch.sequences == 1 ? kLongestDecode : 1);
-    const bool decodes = spec.speculative || all_short || batch.sequences == 0;
-    if (!decodes && (!fused_ || multi_kernel_pays(spec, machine, batch)))
-      return multi_kernel_plan(machine, batch, argument);
     LaunchBlock block;
+    if (spec.speculative || batch.all_short() || batch.sequences == 0) {
+      block.launches.push_back(argument.audited_launch_of(decode_, batch.sequences * spec.num_v_heads, machine));
+      return block;
+    }
+
+    if (decodes_pay(spec, machine, batch)) {
+      argument.params().longest_decode = kLongestDecode;
+      block.launches.push_back(argument.launch_of(decode_, batch.sequences * spec.num_v_heads));
+    }
+    int slots = usable_slots(machine, batch.tokens);
+    if (slots != 0 && split_pays(spec, machine, batch, slots)) {
+      add_split(block, machine, slots, argument);
+    } else {
+      slots = argument.params().part_slots = ordering_slots(spec, machine, batch);
+    }
     block.launches.push_back(
-        argument.audited_launch_of(decodes ? decode_ : *fused_, batch.sequences * spec.num_heads, machine));
+        argument.audited_launch_of(fused_, (slots + batch.sequences) * sequence_blocks(spec), machine));
+    if (finish_) {
+      // As first_piece_number hands them out.
+      const int64_t pieces = ceil_div<int64_t>(batch.tokens, kg::kda::kRoundTokens) + batch.sequences - 1;
+      block.launches.push_back(argument.launch_of(*finish_, pieces * spec.num_v_heads));
+    }
     return block;
   }
 
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
-    if (kernels_.spec.speculative || limits.tokens == 0 || limits.sequences == 0) return 0;
-    if (!fused_) return workspace_bytes(limits.tokens, limits.sequences);
-    // If the multi-kernel plan does not pay for one sequence of the most tokens, it never does.
-    if (!multi_kernel_pays(kernels_.spec, machine, {limits.tokens, 1, limits.tokens})) return 0;
-    return workspace_bytes(limits.tokens, std::min(limits.sequences, limits.tokens / kChunkTokens));
+    return limits.sequences == 0 ? 0 : workspace_bytes(usable_slots(machine, limits.tokens));
   }
 
   SizeBucket bucket(const CallView& call) const override {
     const BatchSizes batch = sizes_of(call);
-    return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest, 0);
+    return SizeBucket::of(batch.tokens, batch.sequences, batch.likely_longest(), 0);
   }
 
  private:
-  std::uint64_t workspace_bytes(int64_t tokens, int64_t sequences) const {
-    return piece_count(tokens, sequences, kChunkTokens) * kernels_.spec.num_v_heads * kernels_.prepared_stride();
+  // 0 if no call of up to so many tokens can split a sequence.
+  int usable_slots(const Machine& machine, int64_t tokens) const {
+    const Route route = machine.choices.route;
+    if (!summarise_ || route == Route::kFused || (route == Route::kPlanned && tokens <= kFixedSplitCost)) return 0;
+    const int slots = split_slots(kernels_.spec, machine, tokens);
+    return slots > 1 ? slots : 0;
   }
 
-  LaunchBlock multi_kernel_plan(const Machine& machine, const BatchSizes& batch, KdaArgument& argument) const {
+  std::uint64_t workspace_bytes(int64_t slots) const {
     const KdaSpec& spec = kernels_.spec;
-    const int warps = scan_warps(spec, machine, batch);
-    argument.params().scan_warps = warps;
-    argument.bind_workspace(argument.params().prepared_chunks, 0);
-    const int64_t round_blocks = piece_count(batch.tokens, batch.sequences, kernels_.round.tokens()) * spec.num_v_heads;
-    const int slices = spec.v_head_dim / kStateTileColumns / warps;
+    return slots * spec.num_v_heads * kg::kda::PartLayout{spec.head_dim, spec.v_head_dim}.bytes();
+  }
 
-    LaunchBlock block{.workspace_bytes = workspace_bytes(batch.tokens, batch.sequences)};
-    block.launches.push_back(argument.launch_of(prepare_, round_blocks));
-    block.launches.push_back(argument.audited_launch_of(scan_, batch.sequences * spec.num_v_heads * slices, machine));
-    if (finish_) block.launches.push_back(argument.launch_of(*finish_, round_blocks));
-    return block;
+  void add_split(LaunchBlock& block, const Machine& machine, int slots, KdaArgument& argument) const {
+    const KdaSpec& spec = kernels_.spec;
+    argument.params().part_slots = slots;
+    argument.params().split_costs = split_costs(spec, machine, slots);
+    argument.params().scan_tiles = join_tiles(spec, machine);
+    argument.bind_workspace(argument.params().parts, 0);
+    const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(spec, machine));
+    const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
+
+    block.workspace_bytes = workspace_bytes(slots);
+    block.launches.push_back(argument.launch_of(
+        *summarise_,
+        int64_t{kg::kda::summary_entries(slots)} * spec.num_v_heads * (spec.v_head_dim / kernels_.summary_columns())));
+    block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
   }
 
   KdaKernels kernels_;
   KernelId decode_ = 0;
-  std::optional<KernelId> fused_;  // if a block's registers hold a state
-  KernelId prepare_ = 0;
-  KernelId scan_ = 0;
-  std::optional<KernelId> finish_;
+  KernelId fused_ = 0;
+  std::optional<KernelId> summarise_;  // if a block's registers hold a transition matrix
+  KernelId join_ = 0;
+  std::optional<KernelId> finish_;  // if the norm needs rows that no block has
 };
 
 }  // namespace

@@ -44,11 +44,15 @@ void start_afresh(TensorSet& inputs, std::int64_t sequence) {
   }
 }
 
+// Its state is too large for one block.
+constexpr std::string_view kSlicedLayer = R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
+    "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)";
+
 struct Variant {
   std::string name;
   std::string spec;
   std::string_view target = "sm_90a";
-  bool fuses = true;
+  bool splits = true;
 };
 
 std::vector<Variant> variants() {
@@ -64,7 +68,8 @@ std::vector<Variant> variants() {
        "sm_80"},
       {"Sizes256And32", kda_spec(R"("num_heads": 2, "head_dim": 256, "v_head_dim": 32, "state_layout": "vk",
            "state_dtype": "bf16", "gate": "given", "conv_width": 4, "output_norm": "silu")"),
-       "sm_86"},
+       "sm_86", false},
+      {"Sizes128And256", kda_spec(kSlicedLayer)},
       {"Size256", kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",
            "gate": "given", "decay": "head", "conv_width": 4, "output_norm": "sigmoid")"),
        "sm_86", false},
@@ -78,10 +83,8 @@ TEST_P(KdaVariants, AreRightOnRandomBatchesOnEveryRoute) {
   const Variant& variant = GetParam();
   Random random(quick_hash(variant.name));
   for (const KdaRoute& route : kKdaRoutes) {
-    // A state too large to fuse takes the multi-kernel plan on one SM too, in the widest slices.
-    const bool unfused = !variant.fuses && route.first_kernel == kFusedRoute.first_kernel;
-    const RoutedRig rig(variant.spec, unfused ? KdaRoute{kMultiKernelRoute.first_kernel, 1, {}} : route,
-                        variant.target);
+    if (route.spreads && !variant.splits) continue;
+    const RoutedRig rig(variant.spec, route, variant.target);
     for (int round = 0; round < 2; ++round) {
       const std::string workload = random_workload(random);
       SCOPED_TRACE(workload);
@@ -110,10 +113,28 @@ TEST(KdaBatches, NegativeSlotsGiveZerosAndRowsBeforeTheFirstOffsetArePadding) {
   }
 }
 
-TEST(KdaBatches, FewerSmsGetWiderSlicesOfAState) {
-  for (const int sm_count : {5, 11}) {
-    const RoutedRig rig(kda_spec(kKimiLayer), {kMultiKernelRoute.first_kernel, sm_count, kMultiKernelRoute.hints});
-    rig.check_on_route(rig.random_inputs("q=3+q=210"));
+// Few parts have two segments each. With no decay and small betas, every part's tokens count in all later ones.
+TEST(KdaBatches, PartsAreJoinedOnAnyNumberOfSmsInSlicesOfAnyWidth) {
+  for (const auto& [sm_count, warps] : {std::pair(5, "1"), std::pair(7, "8"), std::pair(11, "4")}) {
+    const Rig rig(kda_spec(kKimiLayer),
+                  {.sm_count = sm_count, .choices = {{"route", "spread"}, {"scan-warps", warps}}});
+    TensorSet inputs = rig.random_inputs(sm_count == 11 ? "q=100+q=3+q=110" : "q=3+q=210");
+    for (int token = 0; token < 213; ++token) {
+      fill_row(inputs.at("g"), token, -30);
+      fill_row(inputs.at("beta"), token, -2);
+    }
+    rig.check(inputs);
+  }
+}
+
+TEST(KdaBatches, DecodesAmongPromptsAreTakenOnceByTheirOwnKernel) {
+  for (const std::string_view fields : {kGatedDeltaLayer, kSlicedLayer}) {
+    const Rig rig(kda_spec(fields), {.sm_count = 1});
+    TensorSet inputs = rig.random_inputs("q=20+q=4+q=5+q=1+q=0+q=2+q=18,pad=1");
+    inputs.at("state_indices").set(5, -1);
+    const Outcome outcome = rig.check(inputs);
+    if (testing_on_gpu()) continue;
+    EXPECT_THAT(outcome.kernels, testing::IsSupersetOf({"kda_decode", "kda_fused"}));
   }
 }
 
@@ -133,8 +154,8 @@ TEST(KdaBatches, TheSameCallGivesTheSameBits) {
 }
 
 TEST(KdaValues, ALogDecayMayBeAnythingUpToZero) {
-  constexpr std::array kDecays = {
-      0.0, -1e-4, -0.5, -5.6, -30.0, -200.0, -1e30, -3.4e38, -std::numeric_limits<double>::infinity()};
+  constexpr std::array kDecays = {0.0,   -1e-4,  -0.5,  -5.1,    -5.6,
+                                  -30.0, -200.0, -1e30, -3.4e38, -std::numeric_limits<double>::infinity()};
   on_every_route(kda_spec(kBareRecurrence), [&](const RoutedRig& rig) {
     TensorSet inputs = rig.random_inputs("q=70+q=35");
     HostTensor& gates = inputs.at("g");
@@ -152,20 +173,41 @@ TEST(KdaValues, ALogDecayMayBeAnythingUpToZero) {
   });
 }
 
+// Half of the tokens forget everything, so that a chunk decays about as far as its quick factors reach, and the others
+// still see their neighbours.
+TEST(KdaValues, QueriesAndKeysMayBeTinyOrHugeUnderAFastDecay) {
+  const RoutedRig rig(kda_spec(kBareRecurrence), kFusedRoute);
+  for (const auto& [query_size, key_size] : {std::pair(1e-15, 1e15), std::pair(1e15, 1e-15)}) {
+    SCOPED_TRACE(query_size);
+    TensorSet inputs = rig.random_inputs("q=40");
+    Random random(6);
+    random.fill(inputs.at("q"), 0, inputs.at("q").element_count(), query_size);
+    random.fill(inputs.at("k"), 0, inputs.at("k").element_count(), key_size / 10);
+    random.fill(inputs.at("state"), 0, inputs.at("state").element_count(), 1 / key_size);
+    for (std::int64_t token = 0; token < 40; ++token) {
+      fill_row(inputs.at("g"), token, token % 16 < 8 ? -10.3 : 0);
+      fill_row(inputs.at("beta"), token, 0.5 / (key_size * key_size));
+    }
+    rig.check_on_route(inputs);
+  }
+}
+
 TEST(KdaValues, ActivationsMaySaturate) {
-  on_every_route(kda_spec(kKimiLayer), [](const RoutedRig& rig) {
+  const auto check = [](const RoutedRig& rig) {
     TensorSet inputs = rig.random_inputs("q=70+q=35");
     Random random(4);
     for (const char* name : {"g", "beta", "z"}) random.fill(inputs.at(name), 0, inputs.at(name).element_count(), 60);
+    inputs.at("g").set(5, INFINITY);
     rig.check_on_route(inputs);
-  });
+  };
+  on_every_route(kda_spec(kKimiLayer), check);
+  check(RoutedRig(kda_spec(kGatedDeltaLayer), kFusedRoute));
 }
 
 TEST(KdaValues, AnOutputNeedNotFitFp16BeforeItsNorm) {
-  const std::string spec = kda_spec(R"("dtype": "fp16", "num_heads": 1, "head_dim": 128, "v_head_dim": 256,
-      "state_layout": "vk", "output_norm": "sigmoid", "norm_eps": 0)");
+  const std::string spec = kda_spec(kSlicedLayer);
   // Decode takes a state of this size in slices, so both routes keep outputs in memory before the norm.
-  for (const KdaRoute& route : {kDecodeRoute, kMultiKernelRoute}) {
+  for (const KdaRoute& route : {kDecodeRoute, kFusedRoute}) {
     const RoutedRig rig(spec, route);
     for (const auto& [value_size, state_size] : {std::pair(1e-6, 1e-7), std::pair(1e3, 1e8)}) {
       SCOPED_TRACE(formatted("{} on a state of {}", route.first_kernel, state_size));
