@@ -116,12 +116,13 @@ class Hopper(unittest.TestCase):
             with self.subTest(name, spec=spec):
                 check(kernel)
 
-    def assert_asynchronous(self, code):
+    def assert_asynchronous(self, code, mma_syncs=0):
         """Where ptxas serialises products, each one ends a group."""
         products = re.findall(r"[HQ]GMMA.*", code)
         self.assertGreaterEqual(len(products), 8)
         self.assertLessEqual(sum("gsb0" in product for product in products), len(products) / 4)
-        self.assertNotRegex(code, r"\b(HMMA|STL|LDL)\b")
+        self.assertEqual(code.count(" HMMA"), mma_syncs)
+        self.assertNotRegex(code, r"\b(STL|LDL)\b")
 
     def test_prefill_has_tma_and_trades_registers(self):
         for spec in (*PREFILLS, FP8):
@@ -150,7 +151,20 @@ class Hopper(unittest.TestCase):
     def test_mla_and_the_indexer_use_wgmma(self):
         self.assert_asynchronous(listing_of(MLA, "mla_extend"))
         self.assert_asynchronous(listing_of(SPARSE_MLA, "mla_sparse"))
-        self.assert_asynchronous(listing_of(INDEXER, "dsa_score"))
+        self.assert_asynchronous(listing_of(INDEXER, "dsa_score"), mma_syncs=8)  # the Hadamard transform
+
+    def test_the_indexer_sums_one_product_beside_the_next(self):
+        code = listing_of(INDEXER, "dsa_score")
+        (overlapped,) = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
+        self.assertGreaterEqual(overlapped.count("FFMA"), 64)
+
+    def test_mla_keeps_its_descriptors_in_uniform_registers(self):
+        for spec, name in ((MLA, "mla_prefill"), (MLA, "mla_extend"), (SPARSE_MLA, "mla_sparse")):
+            with self.subTest(name):
+                code = listing_of(spec, name)
+                self.assertEqual("UTMALDG" in code, spec is MLA)
+                for group in re.findall(r"WARPGROUP.ARRIVE.*?gsb0", code, re.DOTALL):
+                    self.assertNotIn("R2UR", group)
 
     def test_kda_waits_for_its_products_only_between_the_steps_of_a_chunk(self):
         code = listing_of(KDA, "kda_fused")
@@ -176,10 +190,15 @@ class Hopper(unittest.TestCase):
         self.for_each_kernel(lambda kernel: self.assertFalse(sass.touches_of_products_in_flight(code_of(kernel))))
 
     def test_any_wait_for_products_is_missed_if_it_lets_one_more_group_run(self):
+        mla = [kernel for spec, _, kernel in self.kernels if spec["op"] == "mla"]
+
         def check(kernel):
             code = code_of(kernel)
             self.assertTrue(places_of(code, "WARPGROUP.DEPBAR"))
             for index in places_of(code, "WARPGROUP.DEPBAR"):
+                # MLA's other waits free a part of a stage, or start the other warpgroup. They guard no register.
+                if kernel in mla and sass.last_number(code[index]) != 0:
+                    continue
                 laxer = edited(code, index, operands=f"gsb0, {sass.last_number(code[index]) + 1:#x}")
                 self.assertTrue(sass.touches_of_products_in_flight(laxer), code[index])
 
