@@ -90,6 +90,8 @@ KIMI = RECURRENCE | {"name": "kimi-linear", "conv_width": 4, "output_norm": "sig
 K3_SHARD = KIMI | {"name": "kimi-k3-of-8", "num_heads": 12, "gate": "bounded", "lower_bound": -5}
 GATED_DELTA = KIMI | {"name": "qwen3-next", "num_heads": 16, "num_v_heads": 32, "decay": "head"}
 GATED_DELTA |= {"state_layout": "kv", "output_norm": "silu", "norm_eps": 1e-6}
+KDA_SHARD = RECURRENCE | {"name": "kda-alone-of-2", "num_heads": 16}
+DELTA_SHARD = RECURRENCE | {"name": "gated-delta-alone", "num_heads": 4, "num_v_heads": 16, "decay": "head"}
 DRAFTS = KIMI | {"name": "kimi-linear-drafts", "speculative": True}
 
 # KDA has no keys to count, so only the new tokens of these matter.
@@ -108,8 +110,9 @@ KDA = Operator(
         [Case(K3_SHARD, prefill(600) + prefill(1)), Case(K3_SHARD, prefill(33) + prefill(500))],
     ],
     timed=[
-        Case(RECURRENCE, prefill(8192)),
-        Case(RECURRENCE, prefill(1024, batch=8)),
+        Case(KDA_SHARD, prefill(8192)),
+        Case(KDA_SHARD, prefill(2048, batch=8)),
+        Case(DELTA_SHARD, prefill(1024, batch=8)),
         Case(RECURRENCE, prefill(1, batch=128)),
         Case(KIMI, prefill(1024, batch=8)),
         Case(KIMI, prefill(1, batch=128)),
@@ -124,6 +127,7 @@ LATENT = {"name": "deepseek-v3", "op": "mla", "num_heads": 128, "scale": 0.13523
 LATENT_SHARD = LATENT | {"name": "deepseek-v3-of-8", "num_heads": 16}
 FP8_SHARD = LATENT_SHARD | {"name": "deepseek-v3-of-8-fp8", "kv_dtype": "fp8_block"}
 SPARSE = LATENT | {"name": "deepseek-v3.2", "kv_dtype": "fp8_block", "topk": 2048}
+SPARSE_BF16 = LATENT | {"name": "deepseek-v3.2-bf16", "topk": 2048}
 SPARSE_SHARD = LATENT_SHARD | {"name": "sparse-of-8-fp16", "dtype": "fp16", "topk": 2048}
 
 # With 16 heads, a shorter prompt would leave an H100's SMs idle, and so not reach the prefill kernel.
@@ -151,7 +155,9 @@ MLA = Operator(
         *(Case(spec, decode(16_384, batch=4)) for spec in (LATENT_SHARD, FP8_SHARD)),
         *(Case(spec, decode(4096, batch=64)) for spec in (LATENT_SHARD, FP8_SHARD, LATENT)),
         *(Case(spec, decode(9295, batch=64)) for spec in (SPARSE_SHARD, SPARSE)),
+        *(Case(spec, prefill(2, after=8190, batch=128)) for spec in (LATENT, SPARSE)),
         Case(LATENT, prefill(1024, after=3072)),
+        Case(SPARSE_BF16, prefill(512, after=7680)),
         Case(SPARSE, prefill(512, after=15_872)),
     ],
 )
@@ -179,6 +185,7 @@ DSA_INDEX = Operator(
     timed=[
         INDEX_DECODE,
         Case(GLM_INDEXER, INDEX_DECODE.batch),
+        Case(INDEXER, decode(131_072, batch=64)),
         Case(INDEXER, decode(160_000)),
         Case(INDEXER, prefill(512, after=15_872)),
     ],
