@@ -259,7 +259,7 @@ class Kda final : public Implementation {
     const KdaSpec& spec = kernels_.spec;
     argument.params().part_slots = slots;
     argument.params().split_costs = split_costs(spec, machine, slots);
-    argument.params().scan_tiles = join_tiles(spec, machine);
+    argument.params().join_tiles = join_tiles(spec, machine);
     argument.bind_workspace(argument.params().parts, 0);
     const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(spec, machine));
     const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);

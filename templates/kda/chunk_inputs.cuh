@@ -203,10 +203,10 @@ class Activator {
       return to_accumulator<typename Config::Element>(fragment);
     } else {
       Square values = convolved(raw.tile, rows, column, first_weight);
-      // x sigmoid(x) = x/2 (1 + tanh(x/2)) takes one special function in place of two, and errs about as bf16 does.
+      // SiLU, with the scale folded in. The hardware's tanh would be quicker, but 1 + tanh cancels for negative inputs.
+      constexpr float kScale = HeadWeights<Config>::kTapScale;
       values.for_each([](float& value, int, int) {
-        const float half = value * (0.5F / HeadWeights<Config>::kTapScale);
-        value = Tiles::kTerms == 1 ? fmaf(half, hardware_tanh(half), half) : silu(2 * half);
+        value *= fast_reciprocal(fmaf(fast_exp2(-kLog2E / kScale * value), kScale, kScale));
       });
       return values;
     }

@@ -76,7 +76,9 @@ void update_conv_state(const Params& params, const Sequence<Config>& part, int v
     const auto sequence = part.ends ? part : Sequence<Config>::read(params, part.index);
     const int key_head = value_head / Config::kValueHeadsPerKey;
     if constexpr (kBlocks > 1) {
-      if (!arrives_last<kBlocks>(params, sequence, key_head, (value_head * kHeadBlocks + slice) % kBlocks)) return;
+      // No block reads the slot of a sequence that starts afresh, and it may hold anything, even a flag.
+      const int block = (value_head * kHeadBlocks + slice) % kBlocks;
+      if (sequence.resumes ? !arrives_last<kBlocks>(params, sequence, key_head, block) : block != 0) return;
     }
     write_conv_state<(kBlocks > 1)>(params, sequence, key_head);
   }

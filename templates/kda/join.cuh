@@ -85,7 +85,7 @@ template <class Config>
 void join_sequence(const Params& params, const Placement<Config>& placement, int value_head, int first_tile) {
   using Stored = typename Config::StateElement;
   using Rows = SummaryRows<Config>;
-  const int tiles = params.scan_tiles;
+  const int tiles = params.join_tiles;
   const int segments_per_part = placement.parts.second_segment(0, params.split_costs) != 0 ? 2 : 1;
   const int segments = (placement.parts.count - 1) * segments_per_part;
   const auto summary = [&](int segment) {
@@ -144,8 +144,8 @@ void join_sequence(const Params& params, const Placement<Config>& placement, int
 // A split sequence has an odd slot among its first two. If there are SMs to spare, several blocks share those out.
 template <LayerConfig Config>
 void join(const Params& params) {
-  const int slices = Config::kValueDim / 16 / params.scan_tiles;
-  const int first_tile = blockIdx.x % slices * params.scan_tiles;
+  const int slices = Config::kValueDim / 16 / params.join_tiles;
+  const int first_tile = blockIdx.x % slices * params.join_tiles;
   const int value_head = blockIdx.x / slices % Config::kValueHeads;
   const int pairs = params.part_slots / 2;
   const int own_pairs = ceil_div<int>(pairs, gridDim.x / slices / Config::kValueHeads);

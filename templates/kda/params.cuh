@@ -56,7 +56,7 @@ struct Params {
   int slot_count;
   int draft_width;
   int part_slots;  // of each value head, at the start of the grid
-  int scan_tiles;  // of 16 value channels, in a block of kda_join
+  int join_tiles;  // of 16 value channels, in a block of kda_join
   u16 beta_is_fp32;
   u16 longest_decode;  // if kda_decode takes only the sequences up to this length, and leaves the rest; else 0
 };

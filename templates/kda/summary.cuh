@@ -34,13 +34,14 @@ class SummaryTile {
   template <class Tiles>
   void prepend(Tiles chunk) {
     using Operands = Terms<Tiles::kTerms>;
-    // X = M K_end^T T
+    // X = M K_end^T T. Along a key that repeats, M falls to 0, but the rounding of one term would add to B in every
+    // chunk.
     Square by_keys{};
 #pragma unroll
     for (int depth = 0; depth < kKeyTiles; ++depth) {
       Operands keys;
       keys.for_each([&](Fragment& part, int term) { chunk.keys_to_end(term).load_right_transposed(part, 16 * depth); });
-      multiply_terms(by_keys, 0, Operands::of(transition_, depth), keys);
+      multiply_terms(by_keys, 0, Terms<2>::of(transition_, depth), keys);
     }
     if constexpr (Config::kDecayByHead) scale_columns(by_keys, chunk.end_scales());
     Square weights{};

@@ -5,12 +5,6 @@
 
 namespace kg {
 
-// Its error is relative, and at most 2^-11.
-inline float hardware_tanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // As Fp16::pack, but what is too large becomes the largest finite value. NaN stays NaN.
 inline u32 pack_finite_fp16(float first, float second) {
   u32 pair;

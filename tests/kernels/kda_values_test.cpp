@@ -1,6 +1,7 @@
 // KDA against the reference: over specs and batches, on hard values, and across calls.
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "tests/kernels/kda_routes.h"
@@ -111,6 +112,20 @@ TEST(KdaBatches, NegativeSlotsGiveZerosAndRowsBeforeTheFirstOffsetArePadding) {
       rig.check_on_route(inputs);
     });
   }
+}
+
+// A call that names a slot twice can leave the flags of ArrivalFlags behind.
+TEST(KdaBatches, ASequenceThatStartsAfreshIgnoresFlagsInItsSlot) {
+  static constexpr std::uint64_t kFlag = 0xFFA5'FFC3'FF9E'FFB7;
+  on_every_route(kda_spec(kGatedDeltaLayer), [](const RoutedRig& rig) {
+    TensorSet inputs = rig.random_inputs("q=110");
+    start_afresh(inputs, 0);
+    HostTensor& pool = inputs.at("conv_state");
+    const std::int64_t slot_bytes = 2 * pool.stride(0);
+    std::byte* const slot = pool.data() + inputs.at("state_indices").get_integer(0) * slot_bytes;
+    for (std::int64_t byte = 0; byte < slot_bytes; byte += sizeof kFlag) std::memcpy(slot + byte, &kFlag, sizeof kFlag);
+    rig.check_on_route(inputs);
+  });
 }
 
 // Few parts have two segments each. With no decay and small betas, every part's tokens count in all later ones.
@@ -253,6 +268,20 @@ TEST(KdaValues, OneKeyMayRepeatAtAnyModerateBeta) {
       rig.check_on_route(inputs);
     }
   });
+}
+
+TEST(KdaValues, ASplitAddsNoErrorAlongARepeatedKey) {
+  const Rig rig(kda_spec(kBareRecurrence), {.sm_count = 4, .choices = {{"route", "spread"}}});
+  TensorSet inputs = rig.random_inputs("q=12k");
+  std::vector<double> key(inputs.at("k").stride(0));
+  for (std::size_t channel = 0; channel < key.size(); ++channel) key[channel] = 0.17 * std::sin(channel * channel);
+  for (std::int64_t token = 0; token < inputs.at("k").size(0); ++token) {
+    for (const char* name : {"q", "k"}) inputs.at(name).write(token * std::ssize(key), key);
+    fill_row(inputs.at("g"), token, 0);
+    fill_row(inputs.at("beta"), token, 0.5);
+  }
+  fill_row(inputs.at("state"), inputs.at("state_indices").get_integer(0), 0);
+  rig.check(inputs);
 }
 
 // Each call takes its own rows of the same tensors, to which the rest are padding.
