@@ -31,7 +31,9 @@ KernelStub select_config(const DsaIndexSpec& spec) {
 GeneratedKernel emit_select(const DsaIndexSpec& spec, const Target& target) {
   const bool in_slices = dsa::selects_in_slices(spec.topk);
   const int bytes = dsa::kHistogramBytes + (in_slices ? dsa::kSliceBytes : 0);
-  const int blocks_per_sm = std::min(target.shared_bytes_per_sm / (bytes + kReservedSharedBytes), 3);
+  // Three blocks leave a thread 40 registers, which hold six of a slice's results but not eight.
+  const int by_registers = in_slices && spec.topk > 6 * dsa::kSelectThreads ? 2 : 3;
+  const int blocks_per_sm = std::min(target.shared_bytes_per_sm / (bytes + kReservedSharedBytes), by_registers);
   return select_config(spec).finish({"dsa/select.cuh", "select", "dsa_select", dsa::kSelectThreads, blocks_per_sm,
                                      bytes, in_slices ? formatted("slices of {} scores", dsa::kSliceScores) : "a row"});
 }

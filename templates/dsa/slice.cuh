@@ -110,7 +110,7 @@ class Slice {
     Histogram::clear();
     if (takes_samples) {
       const LinearBins bins = LinearBins::around(samples, k * fast_reciprocal(count_));
-      store_shared(bins_address(), Float4{bins.scale, bins.offset});  // and none is listed
+      store_shared(bins_address(), Float4{bins.scale, bins.offset, 0, 0});  // the zeros empty the list
     }
     cp_async_wait_all();
     __syncthreads();
@@ -156,7 +156,7 @@ class Slice {
     }
   }
 
-  // No two are equal, and the best is the least.
+  // No two are equal, and the best is the least. The index follows the score closely, so that few digits settle a tie.
   u64 rank_key(u32 index) const { return u64{radix_key(score(index))} << 32 | index << 17; }
 
   u32 own_best(int k) const {

@@ -87,6 +87,8 @@ class Leader {
   void attend_from(Span keys, u64 next_present, const attention::WarpMask<Config>& mask, Result& result) {
     if constexpr (Parts::kHoldsQueries) shared_.deep.wait_full();
     const Queries queries(shared_.queries.tile(), 0, shared_.deep.tile());
+    // TMA may fill this stage next, and could overtake reads that are still under way.
+    if constexpr (Config::kBoxKeys != 0) fence_proxy_async();
     if constexpr (Parts::kHoldsQueries) shared_.deep.release();
     typename Exchange<Config>::Weights weights;
 #pragma unroll 1

@@ -98,6 +98,10 @@ class DsaIndexSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(DsaIndexSpills, NoneAt64Heads) { expect_no_spills(kDeepSeek, GetParam()); }
 
+TEST(DsaIndex, TheLargestTopkThatIsSlicedDoesNotSpill) {
+  expect_no_spills(R"({"op": "dsa_index", "num_heads": 64, "topk": 4096, "page_size": 64})", "sm_90a");
+}
+
 INSTANTIATE_TEST_SUITE_P(Targets, DsaIndexSpills, testing::Values("sm_80", "sm_86", "sm_90a", "sm_120"),
                          [](const auto& target) { return target.param; });
 
