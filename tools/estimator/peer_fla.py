@@ -1,32 +1,19 @@
-"""fla's chunk_kda: records its Triton launches for an H100 with no GPU, and estimates them."""
+"""fla's chunk_kda: records its Triton launches for an H100 with no GPU, and traces them."""
 
 import inspect
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from estimator.bounds import estimate_helper
+from estimator.bounds import LaunchEstimate
 from estimator.cache import cached
 from estimator.cards import WARP_SIZE, Card, Fit
-from estimator.peers import kernel_of, version_of
-from estimator.work import HelperLaunch
+from estimator.peers import Parameter, kernel_of, trace_triton, version_of
 
 HEADS, HEAD_DIM = 16, 128
 MOST_SHARED_BYTES = 227 << 10
-
-# How often each kernel's loops turn, from its arguments.
-ROUNDS: dict[str, Callable[[Mapping[str, int]], float]] = {
-    "l2norm_fwd_kernel": lambda _: 1,
-    "chunk_local_cumsum_vector_kernel": lambda _: 1,
-    "chunk_kda_fwd_kernel_intra_token_parallel": lambda sizes: (sizes["BC"] + 1) / 2,
-    "chunk_kda_fwd_kernel_intra_sub_chunk": lambda sizes: sizes["K"] / sizes["BK"],
-    "chunk_kda_fwd_kernel_inter_solve": lambda sizes: sizes["K"] / sizes["BK"],
-    "chunk_kda_fwd_kernel_wy": lambda sizes: max(sizes["K"] / sizes["BK"], sizes["V"] / sizes["BV"]),
-    "chunk_kda_fwd_kernel_h_o": lambda sizes: sizes["T"] / sizes["BT"],
-}
 
 
 class Candidate(NamedTuple):
@@ -36,9 +23,9 @@ class Candidate(NamedTuple):
     cubin: bytes
     threads: int
     shared_bytes: int
-    blocks: int
-    sizes: Mapping[str, int]
-    tensor_bytes: int
+    grid: tuple[int, ...]
+    parameters: Sequence[Parameter]
+    tensor_bytes: Mapping[str, int]
 
 
 def record(batch: int, length: int) -> list[list[Candidate]]:
@@ -55,11 +42,12 @@ def record(batch: int, length: int) -> list[list[Candidate]]:
     def note(function: Any, *values: Any, grid: Any, warmup: bool, **named: Any) -> None:
         kernel = compile_kernel(function, *values, grid=grid, warmup=True, **named)
         arguments = dict(zip(function.arg_names, values, strict=False)) | named
-        sizes = {name: value for name, value in arguments.items() if isinstance(value, int)}
-        tensor_bytes = sum(value.nbytes for value in arguments.values() if torch.is_tensor(value))
-        blocks = math.prod(grid(arguments) if callable(grid) else grid)
+        passed = [(kind, name) for name, kind in kernel.src.signature.items() if kind != "constexpr"]
+        parameters = [(kind, name if kind[0] == "*" else arguments[name]) for kind, name in passed]
+        tensor_bytes = {name: arguments[name].nbytes for kind, name in passed if kind[0] == "*"}
+        sizes = tuple(grid(arguments) if callable(grid) else grid)
         resources = WARP_SIZE * kernel.metadata.num_warps, kernel.metadata.shared
-        launches[-1].append(Candidate(kernel.name, kernel.asm["cubin"], *resources, blocks, sizes, tensor_bytes))
+        launches[-1].append(Candidate(kernel.name, kernel.asm["cubin"], *resources, sizes, parameters, tensor_bytes))
 
     def note_each_config(tuner: Any, *values: Any, **named: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, values, strict=False))
@@ -89,20 +77,28 @@ def record(batch: int, length: int) -> list[list[Candidate]]:
 
 
 class ChunkKda:
+    """With q and k normalised in the call, gates given in fp32, and a start and an end state."""
+
     def __init__(self, folder: Path, batch: int, length: int) -> None:
         recipe = repr((version_of("fla-core"), version_of("triton"), batch, length, inspect.getsource(record)))
-
-        def launch_of(each: Candidate) -> HelperLaunch:
-            """Each tensor crosses DRAM once, and is counted as read."""
-            kernel = kernel_of(each.name, folder, each.cubin, each.threads, each.shared_bytes)
-            rounds = ROUNDS[each.name](each.sizes)
-            return HelperLaunch(kernel, each.blocks, each.blocks, rounds, dram_read_bytes=each.tensor_bytes)
-
         self.launches = [
-            [launch_of(each) for each in candidates if each.shared_bytes <= MOST_SHARED_BYTES]
+            [
+                (kernel_of(each.name, folder, each.cubin, each.threads, each.shared_bytes), each)
+                for each in candidates
+                if each.shared_bytes <= MOST_SHARED_BYTES
+            ]
             for candidates in cached([recipe.encode()], lambda: record(batch, length))
         ]
 
-    def estimated_us(self, card: Card, fit: Fit) -> float:
+    def estimates(self, card: Card, fit: Fit) -> list[LaunchEstimate]:
         """Its autotuner would find the fastest config of each launch."""
-        return sum(min(estimate_helper(each, card, fit).estimated_us for each in configs) for configs in self.launches)
+        return [
+            min(
+                (trace_triton(kernel, each.grid, each.parameters, each.tensor_bytes, card, fit) for kernel, each in configs),
+                key=lambda launch: launch.estimated_us,
+            )
+            for configs in self.launches
+        ]
+
+    def estimated_us(self, card: Card, fit: Fit) -> float:
+        return sum(launch.estimated_us for launch in self.estimates(card, fit))

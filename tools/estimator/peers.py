@@ -10,15 +10,16 @@ import os
 import re
 import shutil
 import site
+import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 from estimator import schedules
-from estimator.bounds import Estimate, estimate
+from estimator.bounds import Estimate, LaunchEstimate, estimate
 from estimator.cache import cached
 from estimator.cards import WARP_SIZE, Card, Fit
 from estimator.errors import EstimateError
@@ -26,10 +27,14 @@ from estimator.ops.attention import TMA_COLUMNS, plain_tiles, tiled_launch
 from estimator.profiles import Tiles
 from estimator.sass import disassemble
 from estimator.schedules import Heads, Tiling
+from estimator.tracing import Tensor, TracedLaunch, trace, tracer_for
 from estimator.work import Kernel, Lengths, Visit
 
 PEERS = Path(__file__).resolve().parents[2] / ".deps/peers"
 FLASH_ATTENTION_SECTION_BYTES = 50 << 20
+TRITON_TYPES = {"i32": "i", "i64": "q", "fp32": "f"}
+
+Parameter = tuple[str, str | float]  # Triton's type, and a number or the name of a tensor
 
 # The instance that FlashInfer picks for a long causal prefill, which has FlashAttention-2's tiles.
 FLASHINFER_INSTANCE = """
@@ -93,6 +98,24 @@ def kernel_of(name: str, folder: Path, cubin: bytes, threads: int, shared_bytes:
         [cubin, b"registers"], lambda: 1 + max(map(int, re.findall(r"\bR(\d+)", disassemble(Path(file.name)))))
     )
     return Kernel(name, Path(file.name), threads, registers, shared_bytes)
+
+
+def trace_triton(
+    kernel: Kernel, grid: Sequence[int], parameters: Sequence[Parameter], tensor_bytes: Mapping[str, int], card: Card, fit: Fit
+) -> LaunchEstimate:
+    """Each tensor crosses DRAM once. Triton adds two pointers to scratch memory, which these kernels do not use."""
+    packed, addresses = b"", []
+    for kind, value in parameters:
+        layout = "<" + TRITON_TYPES.get(kind, "Q")
+        packed += bytes(-len(packed) % struct.calcsize(layout))
+        if isinstance(value, str):
+            addresses.append({"offset": len(packed), "tensor": value, "addend": 0})
+        packed += struct.pack(layout, 0 if isinstance(value, str) else value)
+    packed += bytes(-len(packed) % 8 + 16)
+    width, height, depth = (*grid, 1, 1)[:3]
+    launch = TracedLaunch(kernel, (width, height, depth), {"hex": packed.hex(), "addresses": addresses, "maps": []})
+    (traced,) = trace(tracer_for(), [launch], [Tensor(*each) for each in tensor_bytes.items()], card, fit)
+    return traced
 
 
 def obtain(package: str, folder: Path, build: Callable[..., Built], *arguments: object) -> tuple[Kernel, Built]:

@@ -21,7 +21,7 @@ from estimator.work import Call, Kernel, TracedModel
 
 DEFAULT_PROGRAM = Path(__file__).resolve().parents[2] / "build/bin/kernelgen"
 TRACER = "sass_tracer"
-BUDGET = 2e6  # instructions to trace in a launch
+BUDGET = 1e6  # instructions to trace in a launch
 
 # These three are as in tools/tracer.
 PIPES = ("", "tensor", "MUFU", "ALU", "IMAD")

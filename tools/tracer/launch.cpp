@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numbers>
 #include <optional>
-#include <queue>
 #include <random>
 #include <set>
 
@@ -16,7 +16,9 @@ constexpr double kStep = 0.2;
 // Unless both are this much shorter than the longest block.
 constexpr double kNegligible = 0.05;
 constexpr double kMostBudgets = 12;
-constexpr std::size_t kLeastSamples = 4;
+constexpr double kMostLongBlocks = 40;
+constexpr int kEvenSamples = 89;
+constexpr int kFarCheaper = 12;
 constexpr double kStartCost = 2000;  // of tracing any block, in instructions
 // Blocks this near in their instructions are timed once.
 constexpr double kAlike = 0.1;
@@ -36,20 +38,10 @@ class Sampler {
  public:
   Sampler(const Launch& launch, GlobalMemory& memory) : launch_(launch), memory_(memory) {}
 
-  // Always splits the gap that is cheapest for its width, so short blocks are searched closely for long ones among
-  // them.
   void sample(double budget) {
     trace(0);
-    if (launch_.blocks() > 1) trace(launch_.blocks() - 1);
-    std::minstd_rand random;
-    while (spent_ < kMostBudgets * budget || costs_.size() < kLeastSamples) {
-      std::optional<std::pair<U64, U64>> gap = unsettled_gap();
-      if (!gap && (spent_ < budget || costs_.size() < kLeastSamples)) gap = cheapest_gap();
-      if (!gap) break;
-      // Not always the middle, which would meet a periodic grid at one phase.
-      const U64 width = gap->second - gap->first;
-      trace(gap->first + (width + 2) / 3 + random() % std::max<U64>(width / 3, 1));
-    }
+    trace(launch_.blocks() - 1);
+    if (!find_shape(budget)) sample_evenly();
     if (samples_.empty()) keep(0, trace_block(launch_, 0, memory_));
   }
 
@@ -72,7 +64,50 @@ class Sampler {
   U64 traced_blocks() const { return costs_.size(); }
 
  private:
+  // Finds each step in the blocks' work, and searches short blocks closely for long ones among them. Probes then test
+  // the result, and each that fails calls for more. False if there are too many steps.
+  bool find_shape(double budget) {
+    for (int due = 1, failures = 0; spent_ < std::max(kMostBudgets * budget, kMostLongBlocks * longest_);) {
+      std::optional<std::pair<U64, U64>> gap = unsettled_gap();
+      if (!gap && spent_ < budget) gap = cheapest_gap();
+      if (gap) {
+        trace(block_between(gap->first, gap->second));
+      } else if (due == 0 || costs_.size() == launch_.blocks()) {
+        return true;
+      } else {
+        trace(probe(probes_++));
+        due = unsettled_gap() ? 2 * ++failures : due - 1;
+      }
+    }
+    return false;
+  }
+
+  // The search for steps is biased, so its samples go.
+  void sample_evenly() {
+    std::map<U64, Sample> even;
+    for (int number = 0; number < kEvenSamples; ++number) {
+      trace(probe(number));
+      if (const auto found = samples_.find(probe(number)); found != samples_.end()) even.insert(*found);
+    }
+    if (!even.empty()) samples_ = std::move(even);
+  }
+
+  // Multiples of the golden ratio spread evenly over a grid, and over any period in it.
+  U64 probe(int number) const {
+    return static_cast<U64>(std::fmod((number + 1) * std::numbers::phi, 1) * static_cast<double>(launch_.blocks()));
+  }
+
+  // Near a far cheaper end, where a wrong guess costs little. Otherwise not just the middle, which would meet a periodic
+  // grid at one phase.
+  U64 block_between(U64 low, U64 high) {
+    const U64 width = high - low, near = std::max<U64>(width / kFarCheaper, 1);
+    if (costs_[low] * kFarCheaper < costs_[high]) return low + near;
+    if (costs_[high] * kFarCheaper < costs_[low]) return high - near;
+    return low + (width + 2) / 3 + random_() % std::max<U64>(width / 3, 1);
+  }
+
   void trace(U64 block) {
+    if (costs_.contains(block)) return;
     Trace trace = trace_block(launch_, block, memory_);
     spent_ += costs_[block] = trace.work.instructions + kStartCost;
     longest_ = std::max(longest_, costs_[block]);
@@ -116,6 +151,8 @@ class Sampler {
   std::map<U64, double> costs_;
   std::map<U64, Sample> samples_;
   std::vector<Trace> kinds_;
+  std::minstd_rand random_;
+  int probes_ = 0;
   double spent_ = 0;
   double longest_ = 0;
 };

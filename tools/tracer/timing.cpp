@@ -20,6 +20,7 @@ constexpr double kMufuQueue = 16;
 constexpr double kSharedQueue = 64;
 constexpr double kStoreQueue = 256;
 constexpr double kReadLatency = 8;
+constexpr double kMufuLatency = 10;  // after its own 8 cycles
 // SMs do not use DRAM in step, so one that was idle may catch up for this long.
 constexpr double kDramCredit = 1000;
 // TMA shares shared memory with the warps in pieces of this many sectors.
@@ -197,7 +198,6 @@ class Sm {
     if (in.pipe != Pipe::kNone && in.op != Op::kWgmma) {
       free = std::max(free, pipe(partition, in).free - (in.pipe == Pipe::kMufu ? kMufuQueue : 0));
     }
-    if (shared_cycles(step, in) != 0) free = std::max(free, shared_.free - kSharedQueue);
     wait_until(warp, step, {free, kQueuing});
     if (in.op == Op::kStoreGlobal) wait_until(warp, step, {out_port_.free - kStoreQueue, kAwaitingMemory});
   }
@@ -214,12 +214,14 @@ class Sm {
     if (!step.is_repeated) schedulers_[partition].serve(now, 1);
     if (in.pipe != Pipe::kNone && in.op != Op::kWgmma && !step.is_skipped)
       done = pipe(partition, in).serve(now, in.pipe_cycles);
-    if (const double cycles = shared_cycles(step, in); cycles != 0) done = shared_.serve(now, cycles);
-    Moment result{done + card_.stall_factor * card_.shared_latency};
+    const double cycles = shared_cycles(step, in);
+    if (cycles != 0) done = shared_.serve(now, cycles);
+    Moment result{done + card_.stall_factor * (in.pipe == Pipe::kMufu ? kMufuLatency : card_.shared_latency)};
     if (!step.is_skipped && !in.only_computes()) act(warp, partition, step, in, done, result);
     if (in.writes >= 0) warp.scoreboards[in.writes].push_back(result);
     if (in.reads >= 0) warp.scoreboards[in.reads].push_back({done + kReadLatency});
     if (!step.is_repeated) wait_until(warp, step, {now + card_.stall_factor * std::max(in.stall, 1), kIssuing});
+    if (cycles != 0) wait_until(warp, step, {done - kSharedQueue, kQueuing});
   }
 
   void act(Warp& warp, int partition, const Step& step, const Instruction& in, double time, Moment& result) {
