@@ -1,204 +1,126 @@
-// Writes each token's best positions, by radix select. A block takes one slice of a row; the last of a group to finish
-// goes on with the group's candidates, so no block ever waits. Candidates stay in the order of their positions, which
-// settles ties.
+// Writes each token's best positions. A long row is cut into slices that fit shared memory. The best of each are
+// candidates, which are joined in a tree: the last block of a group to finish goes on with the group's candidates, so
+// no block ever waits. Candidates stay in the order of their positions, which settles ties.
 #pragma once
 
 #include "common/audit.cuh"
 #include "dsa/indexer.cuh"
+#include "dsa/long_select.cuh"
+#include "dsa/slice.cuh"
 
 namespace kg::dsa {
 
-// Integers in the order of the scores. NaN comes below all others, and the two zeros are one.
-inline u32 radix_key(float score) {
-  const u32 bits = __float_as_uint(__fadd_rn(score, 0));
-  return score != score ? 0 : bits ^ ((bits >> 31) != 0 ? ~0U : 1U << 31);
+// Whether this block is the last of `members` to get here. If so, it may read all that the others wrote before.
+inline bool arrives_last(u64 counter, int members) {
+  __syncthreads();
+  // The vote shows the compiler that the answer is uniform, which keeps the tree's state in uniform registers.
+  return any_lane(__syncthreads_or(threadIdx.x == 0 && arrive_in_global(counter) == members - 1) != 0);
 }
 
-// Scores in global memory, 16-byte aligned.
-struct Scores {
-  u64 address;
-  int count;
+constexpr int floor_log2(u32 value) { return value == 1 ? 0 : 1 + floor_log2(value / 2); }
 
-  // Calls visit(index, score) for the four from `first` on, as far as they exist.
-  template <class Visit>
-  void visit_four(int first, Float4 four, Visit visit) const {
-    const float scores[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int offset = 0; offset < 4; ++offset) {
-      if (first + offset < count) visit(first + offset, scores[offset]);
-    }
-  }
-
-  Float4 four_at(int first) const { return first < count ? load_global<Float4>(address, first / 4) : Float4{}; }
-
-  // The same for fours that are `stride` apart, with several loads in flight.
-  template <class Visit>
-  void visit_fours(int first, int stride, Visit visit) const {
-    constexpr int kLoads = 4;
-#pragma unroll 1
-    for (; first < count; first += kLoads * stride) {
-      Float4 fours[kLoads];
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load) fours[load] = four_at(first + load * stride);
-#pragma unroll
-      for (int load = 0; load < kLoads; ++load) visit_four(first + load * stride, fours[load], visit);
-    }
-  }
-};
-
-// The best are those whose leading digits are above `digits`, and the first `ties` of those that have them.
-struct Threshold {
-  u32 digits = 0;
-  int shift = 32;
-  int ties;
-
-  u32 leading(float score) const { return static_cast<u64>(radix_key(score)) >> shift; }
-};
-
-// Exact top-k by radix select (Alabi et al., 2012). Each pass makes a histogram of one digit, from the highest down. It
-// keeps no list, so no length or tie is too many. All threads of the block call its functions together.
-class RadixSelect {
-  static constexpr int kWarps = kSelectThreads / kWarpSize;
-  static constexpr int kBins = 1 << kRadixBits;
-  static_assert(kBins == 4 * kSelectThreads && kWarps * sizeof(Int2) + kVecBytes <= kSelectSharedBytes - 4 * kBins);
+// A node of the tree leaves its candidates where its first slice's scores were: their scores, then their positions.
+// NaN stands in for any that it lacks. None of those is selected in the end, since topk others rank before it.
+template <int kTopk>
+class SelectionTree {
+  static constexpr u32 kCandidates = candidates_of(kTopk);
+  static constexpr int kLevelBits = floor_log2(kSliceScores / kCandidates);
+  static constexpr u32 kScoreBytes = sizeof(float);
 
  public:
-  // Calls emit(place among the best, index, score). Places follow the indices. There must be at least k scores.
-  template <class Emit>
-  static void select(Scores scores, int k, Emit emit) {
-    Threshold threshold{.ties = k};
-    for (bool settled = false; !settled;) settled = refine(scores, threshold);
-    collect(scores, threshold, emit);
+  SelectionTree(const Params& params, int row, u32 visible) : params_(params), row_(row), visible_(visible) {}
+
+  // Takes this block's slices, and each join that it is the last to arrive at.
+  void select(u32 first_slice) const {
+#pragma unroll 1
+    for (u32 slice = first_slice; slice <= last_slice(); slice += params_.row_blocks) {
+#pragma unroll 1
+      for (int bits = 0;;) {
+        select_in(node_above(slice, bits), last_slice() >> bits == 0);
+        if (last_slice() >> bits == 0) return;
+        // An only child stands for its parent.
+        do bits += kLevelBits;
+        while (children(slice, bits) == 1);
+        if (!is_last(slice, bits)) break;
+      }
+    }
   }
 
  private:
-  static u32 bin_address(int bin) { return dynamic_shared_memory() + bin * sizeof(int); }
-  static u32 chosen_bin_address() { return bin_address(kBins); }
-  static u32 total_address(int warp) { return chosen_bin_address() + kVecBytes + warp * sizeof(Int2); }
+  struct Node {
+    u32 first_position;
+    u32 gap;  // between the candidates' scores of one child and the next; 0 for a slice
+    u32 count;
 
-  // The sum of the earlier warps' totals. Another barrier must come before the next call.
-  static Int2 before_this_warp(Int2 total) {
-    if (lane_index() == 0) store_shared(total_address(warp_index()), total);
-    __syncthreads();
-    const Int2 earlier = lane_index() < warp_index() ? load_shared_ints(total_address(lane_index())) : Int2{};
-    return {sum_across<kWarpSize>(earlier.x), sum_across<kWarpSize>(earlier.y)};
+    // Where a score lies, from the first position on.
+    u32 place_of(u32 index) const { return index + index / kCandidates * gap; }
+  };
+
+  u32 last_slice() const { return (visible_ - 1) / kSliceScores; }
+
+  // The slices under a node differ only in their low `bits`.
+  u32 last_under(u32 slice, int bits) const { return smaller(slice | ((1U << bits) - 1), last_slice()); }
+  u32 children(u32 slice, int bits) const {
+    return (last_under(slice, bits) >> (bits - kLevelBits)) % (1 << kLevelBits) + 1;
   }
 
-  // Finds the threshold's next digit, and returns whether no more are needed. The highest digit has the first bin.
-  static bool refine(Scores scores, Threshold& threshold) {
-    const int bits = smaller(kRadixBits, threshold.shift);
-    const int shift = threshold.shift - bits;
-    const u32 highest = (1U << bits) - 1;
-    const int first_bin = 4 * thread_index();
-    store_shared(bin_address(first_bin), Vec16{});
-    __syncthreads();
-    scores.visit_fours(first_bin, 4 * kSelectThreads, [&](int, float score) {
-      if (threshold.leading(score) == threshold.digits)
-        count_in_shared(bin_address(~radix_key(score) >> shift & highest));
-    });
-    __syncthreads();
+  Node node_above(u32 slice, int bits) const {
+    const u32 first = (slice >> bits << bits) * kSliceScores;
+    if (bits == 0) return {first, 0, smaller<u32>(visible_ - first, kSliceScores)};
+    return {first, (u32{kSliceScores} << (bits - kLevelBits)) - kCandidates, children(slice, bits) * kCandidates};
+  }
 
-    const Vec16 counts = load_shared_vec(bin_address(first_bin));
-    const int own = counts.words[0] + counts.words[1] + counts.words[2] + counts.words[3];
-    const int in_warp = running_sum(own);
-    int wanted = threshold.ties - before_this_warp({from_lane(in_warp, kWarpSize - 1)}).x - (in_warp - own);
+  // A join has the counter of its second child's first slice. A block that has the row to itself needs none.
+  bool is_last(u32 slice, int bits) const {
+    const u32 counter = (slice >> bits << bits) + (1U << (bits - kLevelBits));
+    const u64 address = params_.scratch.counters.row(row_) + counter * sizeof(int);
+    if (params_.row_blocks != 1) return arrives_last(address, children(slice, bits));
+    __syncthreads();
+    return slice == last_under(slice, bits);
+  }
+
+  void select_in(const Node& node, bool is_root) const {
+    constexpr int kOwnPlaces = ceil_div<int>(kCandidates, kSelectThreads);
+    const u64 start = params_.scratch.scores.row(row_) + u64{node.first_position} * kScoreBytes;
+    const u32 found = smaller<u32>(kTopk, node.count);
+    const Slice slice(node.count, found, [&](u32 index) { return start + u64{node.place_of(index)} * kScoreBytes; });
+
+    const u32 first_place = thread_index();
+    __builtin_assume(first_place < kSelectThreads);
+    u32 indices[kOwnPlaces];
+    u32 positions[kOwnPlaces];
 #pragma unroll
-    for (int bin = 0; bin < 4; ++bin) {
-      const int count = counts.words[bin];
-      if (wanted > 0 && wanted <= count) {
-        store_shared(chosen_bin_address(),
-                     Vec16{highest - (first_bin + bin), static_cast<u32>(wanted), counts.words[bin]});
+    for (int own = 0; own < kOwnPlaces; ++own) {
+      indices[own] = slice.best(smaller(first_place + own * kSelectThreads, found - 1));
+      positions[own] = node.first_position + indices[own];
+    }
+    if (node.gap != 0) {
+#pragma unroll
+      for (int own = 0; own < kOwnPlaces; ++own) {
+        positions[own] = load_global<u32>(start + kCandidates * kScoreBytes, node.place_of(indices[own]));
       }
-      wanted -= count;
+      if (!is_root) __syncthreads();  // the first child's positions are about to be overwritten
     }
-    __syncthreads();
-    const Vec16 chosen = load_shared_vec(chosen_bin_address());
-    const auto& [digit, ties, with_digit, unused] = chosen.words;
-    threshold = {threshold.digits << bits | digit, shift, static_cast<int>(ties)};
-    return shift == 0 || ties == with_digit;
-  }
-
-  // Each warp takes one run of the scores: it counts them, learns its first place, and goes through them again.
-  template <class Emit>
-  static void collect(Scores scores, Threshold threshold, Emit emit) {
-    constexpr int kStride = 4 * kWarpSize;
-    const int run = round_up(ceil_div(scores.count, kWarps), kStride);
-    const int start = warp_index() * run;
-    const Scores own{scores.address, smaller(start + run, scores.count)};
-    const auto tally = [&](Int2& counts, float score) {
-      counts.x += threshold.leading(score) > threshold.digits;
-      counts.y += threshold.leading(score) == threshold.digits;
+    const u64 target = is_root ? params_.indices.row(params_.piece.begin + row_) : start + kCandidates * kScoreBytes;
+    const auto store_all = [&](u64 address, u32 end, auto value_of) {
+#pragma unroll
+      for (int own = 0; own < kOwnPlaces; ++own) {
+        const u32 place = first_place + own * kSelectThreads;
+        if (place < end) store_global(address + first_place * kScoreBytes, own * kSelectThreads, value_of(own, place));
+      }
     };
-    Int2 counts{};
-    own.visit_fours(start + 4 * lane_index(), kStride, [&](int, float score) { tally(counts, score); });
-    Int2 passed = before_this_warp({sum_across<kWarpSize>(counts.x), sum_across<kWarpSize>(counts.y)});
-
-    Float4 next = own.four_at(start + 4 * lane_index());
-#pragma unroll 1
-    for (int base = start; base < own.count; base += kStride) {
-      const int first = base + 4 * lane_index();
-      const Float4 four = next;
-      next = own.four_at(first + kStride);
-      counts = {};
-      own.visit_four(first, four, [&](int, float score) { tally(counts, score); });
-      // Neither count of a round passes 128, so one scan carries both.
-      const int packed = running_sum(counts.x | counts.y << 16);
-      Int2 before{passed.x + (packed & 0xFFFF) - counts.x, passed.y + (packed >> 16) - counts.y};
-      own.visit_four(first, four, [&](int index, float score) {
-        const u32 leading = threshold.leading(score);
-        if (leading > threshold.digits || (leading == threshold.digits && before.y < threshold.ties)) {
-          emit(before.x + smaller(before.y, threshold.ties), index, score);
-        }
-        tally(before, score);
-      });
-      const int round = from_lane(packed, kWarpSize - 1);
-      passed = {passed.x + (round & 0xFFFF), passed.y + (round >> 16)};
-    }
-  }
-};
-
-// Whether this block is the last of `members` to get here. If so, it may read all that the others wrote before.
-inline bool arrives_last(u64 counter, int members) {
-  __threadfence();
-  __syncthreads();
-  const bool last = threadIdx.x == 0 && count_in_global(counter) == members - 1;
-  __threadfence();
-  return __syncthreads_or(last) != 0;
-}
-
-template <class Config>
-void select_in_tree(const Params& params, int row, int visible, int slice, u64 indices) {
-  constexpr int kTopk = Config::kTopk;
-  const Scratch& scratch = params.scratch;
-  int nodes = clamped(visible / least_slice(kTopk), 1, params.slices);
-  if (slice >= nodes) return;
-  const auto edge = [&](int at) { return at == nodes ? visible : visible / nodes / 4 * 4 * at; };
-  const int first_position = edge(slice);
-  Scores scores{scratch.scores.row(row) + first_position * sizeof(float), edge(slice + 1) - first_position};
-  u64 positions = 0;  // of candidates
-
-#pragma unroll 1
-  for (int node = slice, level = 0;; ++level) {
-    const auto entry = [&](int at) { return ((level == 0 ? 0 : scratch.upper_level) + i64{at} * kTopk) * sizeof(int); };
-    const u64 best_positions = nodes == 1 ? indices : scratch.candidate_positions.row(row) + entry(node);
-    const u64 best_scores = scratch.candidate_scores.row(row) + entry(node);
-    RadixSelect::select(scores, kTopk, [&](int place, int index, float score) {
-      store_global<int>(best_positions, place,
-                        level == 0 ? first_position + index : load_global<int>(positions, index));
-      if (nodes > 1) store_global<float>(best_scores, place, score);
+    store_all(target, kTopk, [&](int own, u32) { return positions[own]; });
+    if (is_root) return;
+    store_all(start, kCandidates, [&](int own, u32 place) {
+      const float score = slice.score(indices[own]);
+      return place < found ? score : __uint_as_float(kNanBits);
     });
-    if (nodes == 1) return;
-
-    const int group = node / kFanIn;
-    const int members = smaller(kFanIn, nodes - group * kFanIn);
-    const int counter = row * kRowCounters + (level == 0 ? group : kFanIn);
-    if (!arrives_last(scratch.counters + counter * sizeof(int), members)) return;
-    scores = {scratch.candidate_scores.row(row) + entry(group * kFanIn), members * kTopk};
-    positions = scratch.candidate_positions.row(row) + entry(group * kFanIn);
-    node = group;
-    nodes = ceil_div(nodes, kFanIn);
   }
-}
+
+  const Params& params_;
+  int row_;
+  u32 visible_;
+};
 
 // It must accept all that DsaIndexSpec::check_metadata does.
 template <class Config>
@@ -224,18 +146,24 @@ template <class Config>
   requires(Config::kTopk > 0 && Config::kPageSize > 0)
 void select(const Params& params) {
   if (Auditor::has_this_block(params.audit)) return audit<Config>(params, Auditor::in_last_blocks(params.audit));
-  const int row = blockIdx.x % params.piece.size();
-  const int slice = blockIdx.x / params.piece.size();
+  const int row = warp_uniform(blockIdx.x % params.piece.size());
+  const int row_block = warp_uniform(blockIdx.x / params.piece.size());
   const int token = params.piece.begin + row;
   const Sequence sequence = Sequence::read(params, last_index_where(params.sequence_count, [&](int candidate) {
                                              return read_index(params.cu_seqlens_q, candidate) <= token;
                                            }));
   if (token < sequence.tokens.begin || token >= sequence.tokens.end) return;
 
-  const int visible = sequence.visible_to(token);
+  const int visible = warp_uniform(sequence.visible_to(token));
   const u64 indices = params.indices.row(token);
-  if (visible > Config::kTopk) return select_in_tree<Config>(params, row, visible, slice, indices);
-  if (slice != 0) return;
+  if (visible > Config::kTopk) {
+    if constexpr (selects_in_slices(Config::kTopk)) {
+      return SelectionTree<Config::kTopk>(params, row, visible).select(row_block);
+    } else {
+      return select_from_global(params.scratch.scores.row(row), visible, Config::kTopk, indices);
+    }
+  }
+  if (row_block != 0) return;
   for (int place = threadIdx.x; place < Config::kTopk; place += kSelectThreads) {
     store_global<int>(indices, place, place < visible ? place : -1);
   }
