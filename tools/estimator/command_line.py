@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from estimator import calibration, report, sweep
+from estimator import calibration, comparisons, report, sweep
 from estimator.cards import CARDS, Fit, card_for
 from estimator.errors import EstimateError
+from estimator.layers import LAYERS, SMALL_LAYERS
 from estimator.program import Operator, estimate_call
 from estimator.tracing import DEFAULT_PROGRAM
 
 EPILOG = "`estimate sweep` checks many serving shapes, and `estimate calibrate` fits the constants. Both take --help."
-SMALL_MODELS = ("llama3-8b", "llama3-70b-tp8")
 LISTED_MISSES = 20
 
 
@@ -65,25 +65,37 @@ def estimate_command(arguments: Sequence[str]) -> int:
 def sweep_command(arguments: Sequence[str]) -> int:
     parser = parser_for("estimate sweep", "Estimates many serving shapes, and lists misses. A cliff makes it exit 1.")
     parser.add_argument("--small", action="store_true", help="fewer models and shapes, and no peer")
-    parser.add_argument("--model", action="append", choices=sweep.MODELS, help="only this one; repeat it for more")
-    parser.add_argument("--no-peer", action="store_true", help="do not compile flash-attn-4 and compare with it")
+    parser.add_argument("--model", action="append", choices=LAYERS, help="only this one; repeat it for more")
+    parser.add_argument("--no-peer", action="store_true", help="do not compile and estimate flash-attn-4 and fla")
     parser.add_argument("--all", action="store_true", help=f"list all misses, not each rule's worst {LISTED_MISSES}")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png or .svg; it needs Matplotlib")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--comparisons", action="store_true", help="only the shapes of peers' published figures")
+    only.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png or .svg; it needs Matplotlib")
     options = parser.parse_args(arguments)
     if options.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs Matplotlib; run `pip install matplotlib`")
     if options.chart and not (options.chart.suffix in (".png", ".svg") and options.chart.parent.is_dir()):
         parser.error(f"--chart: {options.chart} must be a .png or .svg file in a folder that exists")
     card = card_for(options.card, None)
-    models = list(dict.fromkeys(options.model or (SMALL_MODELS if options.small else sweep.MODELS)))
+    models = list(dict.fromkeys(options.model or (SMALL_LAYERS if options.small else LAYERS)))
     with_peer = not options.small and not options.no_peer and "sm_90a" in card.arches
-    shapes = sweep.SMALL_SHAPES if options.small else sweep.SHAPES
-    points = list(sweep.sweep(options.program, card, models, shapes, with_peer=with_peer))
+    outcomes = list(comparisons.compare(options.program, card, models, with_peer=with_peer))
+    if options.comparisons and not outcomes:
+        parser.error(f"--comparisons: no peer's figure is known for {', '.join(models)}")
+    swept = [] if options.comparisons else models
+    points = list(sweep.sweep(options.program, card, swept, small=options.small, with_peer=with_peer))
     misses = sweep.misses(points)
     if options.json:
-        print(json.dumps({"estimated": True, "card": card.name} | sweep.json_of(points, misses)))
+        compared = {"comparisons": [each.json() for each in outcomes]}
+        print(json.dumps({"estimated": True, "card": card.name} | sweep.json_of(points, misses) | compared))
     else:
-        print(sweep.text_of(card, points, misses, None if options.all else LISTED_MISSES))
+        print(
+            sweep.text_of(card, points, misses, None if options.all else LISTED_MISSES)
+            if points
+            else report.heading(card)
+        )
+        if outcomes:
+            print(f"\n{comparisons.text_of(outcomes)}")
     if options.chart:
         from estimator import chart
 

@@ -94,7 +94,10 @@ class ChunkKda:
         """Its autotuner would find the fastest config of each launch."""
         return [
             min(
-                (trace_triton(kernel, each.grid, each.parameters, each.tensor_bytes, card, fit) for kernel, each in configs),
+                (
+                    trace_triton(kernel, each.grid, each.parameters, each.tensor_bytes, card, fit)
+                    for kernel, each in configs
+                ),
                 key=lambda launch: launch.estimated_us,
             )
             for configs in self.launches

@@ -25,9 +25,8 @@ from estimator.cards import WARP_SIZE, Card, Fit
 from estimator.errors import EstimateError
 from estimator.ops.attention import TMA_COLUMNS, plain_tiles, tiled_launch
 from estimator.profiles import Tiles
-from estimator.sass import disassemble
 from estimator.schedules import Heads, Tiling
-from estimator.tracing import Tensor, TracedLaunch, trace, tracer_for
+from estimator.tracing import Tensor, TracedLaunch, listing_of, trace, tracer_for
 from estimator.work import Kernel, Lengths, Visit
 
 PEERS = Path(__file__).resolve().parents[2] / ".deps/peers"
@@ -94,14 +93,18 @@ def version_of(package: str) -> str:
 def kernel_of(name: str, folder: Path, cubin: bytes, threads: int, shared_bytes: int) -> Kernel:
     with tempfile.NamedTemporaryFile(dir=folder, suffix=".cubin", delete=False) as file:
         file.write(cubin)
-    registers = cached(
-        [cubin, b"registers"], lambda: 1 + max(map(int, re.findall(r"\bR(\d+)", disassemble(Path(file.name)))))
-    )
+    instructions, _ = listing_of(Path(file.name))
+    registers = 1 + max(map(int, re.findall(r"\bR(\d+)", " ".join(each.operands for each in instructions))))
     return Kernel(name, Path(file.name), threads, registers, shared_bytes)
 
 
 def trace_triton(
-    kernel: Kernel, grid: Sequence[int], parameters: Sequence[Parameter], tensor_bytes: Mapping[str, int], card: Card, fit: Fit
+    kernel: Kernel,
+    grid: Sequence[int],
+    parameters: Sequence[Parameter],
+    tensor_bytes: Mapping[str, int],
+    card: Card,
+    fit: Fit,
 ) -> LaunchEstimate:
     """Each tensor crosses DRAM once. Triton adds two pointers to scratch memory, which these kernels do not use."""
     packed, addresses = b"", []

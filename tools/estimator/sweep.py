@@ -4,21 +4,19 @@ import json
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from estimator import peers
 from estimator.bounds import Estimate
 from estimator.cards import Card, Fit
+from estimator.layers import ATTENTION, LAYERS, SMALL_ATTENTION, K
 from estimator.ops.attention import heads_of
 from estimator.program import Operator, estimate_call
 from estimator.report import heading, table
 from estimator.work import Call, Lengths
 
-SPECS = Path(__file__).resolve().parents[2] / "specs/models"
-K = 1024
 # An engine that gives no hints has a page table for its longest sequence.
 TABLE_KEYS = 136 * K
 
@@ -29,49 +27,8 @@ LEAST_DRAM_US = 50
 CLIFF, PEER, DRAM = "cliff", "peer", "dram"
 RULES = {
     CLIFF: f"No shape takes over {MOST_OF_LARGER}x a larger one's time",
-    PEER: f"Compute-bound shapes are within {MOST_OF_PEER}x of flash-attn-4",
+    PEER: f"Compute-bound shapes of attention are within {MOST_OF_PEER}x of flash-attn-4",
     DRAM: f"Memory-bound shapes of over {LEAST_DRAM_US} us are within {MOST_OF_DRAM}x of DRAM's bound",
-}
-
-# A spec's file, and the GPUs that share its heads.
-MODELS = {
-    "llama3-8b": ("llama3-8b", 1),
-    "llama3-70b-tp8": ("llama3-70b", 8),
-    "gemma2-2b": ("gemma2-2b", 1),
-    "gemma2-2b-window": ("gemma2-2b-window", 1),
-    "gpt-oss": ("gpt-oss", 1),
-    "gpt-oss-window": ("gpt-oss-window", 1),
-}
-KV_DTYPES = {"bf16": "bf16", "fp8": "fp8_e4m3"}
-
-
-def chunks(sizes: Sequence[int], histories: Sequence[int]) -> list[str]:
-    return [f"q={q},kv={history + q}" for history, q in product(histories, sizes)]
-
-
-def batches(sizes: Sequence[int], queries: Sequence[int], lengths: Sequence[int]) -> list[str]:
-    return [f"batch={batch},q={q},kv={kv}" for q, kv, batch in product(queries, lengths, sizes)]
-
-
-def mixtures(first: Sequence[str], rest: Sequence[str]) -> list[str]:
-    return [f"{one}+{others}" for one, others in product(first, rest)]
-
-
-BESIDE_A_DRAFT = mixtures(chunks((6 * K, 8 * K), (0,)), batches((1,), (8,), (128 * K,)))
-# The sizes that are no power of two fill a tile or a wave, and a little more.
-SHAPES = {
-    "chunk": chunks(
-        (16, 32, 64, 128, 160, 256, 288, 512, 544, K, 2 * K, 4 * K, 8 * K), (0, 2 * K, 8 * K, 32 * K, 128 * K)
-    ),
-    "decode": batches((1, 4, 16, 33, 64, 128, 256), (1,), (K, 4 * K, 32 * K)),
-    "draft": batches((1, 16, 64), (2, 4, 8), (4 * K, 32 * K)),
-    "mixed": mixtures(chunks((160, 512, 2 * K), (0, 32 * K)), batches((8, 64), (1,), (4 * K,))) + BESIDE_A_DRAFT,
-}
-SMALL_SHAPES = {
-    "chunk": chunks((16, 32, 128, 160, 288, 512, 544, K, 2 * K), (0, 8 * K, 32 * K)),
-    "decode": batches((1, 16, 33, 64), (1,), (K, 32 * K)),
-    "draft": batches((16,), (4, 8), (4 * K,)),
-    "mixed": mixtures(chunks((160, 512), (32 * K,)), batches((8,), (1,), (4 * K,))) + BESIDE_A_DRAFT,
 }
 
 
@@ -99,13 +56,6 @@ class Miss(NamedTuple):
     against: str
 
 
-def spec_text(model: str, kv_dtype: str) -> str:
-    file, gpus = MODELS[model]
-    spec = json.loads((SPECS / f"{file}.json").read_text(encoding="utf-8"))
-    heads = {field: spec[field] // gpus for field in ("num_heads", "num_kv_heads")}
-    return json.dumps(spec | heads | {"kv_dtype": KV_DTYPES[kv_dtype]})
-
-
 class PeerTimes:
     """flash-attn-4's estimates. Its cache is always of 16 bits."""
 
@@ -123,28 +73,39 @@ class PeerTimes:
         return self.times[model, call.shape]
 
 
-def sweep(
-    program: Path, card: Card, models: Sequence[str], shapes: Mapping[str, Sequence[str]], *, with_peer: bool
-) -> Iterator[Point]:
+def sweep(program: Path, card: Card, models: Sequence[str], *, small: bool, with_peer: bool) -> Iterator[Point]:
     fit = Fit.stored()
-    kinds = {shape: kind for kind, each in shapes.items() for shape in each}
     with tempfile.TemporaryDirectory() as folder:
         peer = PeerTimes(Path(folder), card, fit)
-        for model, kv_dtype in product(models, KV_DTYPES):
-            spec = spec_text(model, kv_dtype)
+        for model, kv_dtype in ((model, kv_dtype) for model in models for kv_dtype in LAYERS[model].kv_dtypes):
+            layer = LAYERS[model]
+            is_attention = layer.shapes is ATTENTION
+            shapes = SMALL_ATTENTION if small and is_attention else layer.shapes
+            kinds = {shape: kind for kind, each in shapes.items() for shape in each}
+            spec = layer.spec_text(kv_dtype)
+            page_size = json.loads(spec).get("page_size")
             with Operator(program, spec, card) as operator:
                 hinted = operator.calls(list(kinds))
-                plain = operator.calls(
-                    list(kinds), hints=False, table_pages=TABLE_KEYS // json.loads(spec)["page_size"]
-                )
+                plain = operator.calls(list(kinds), hints=False, table_pages=page_size and TABLE_KEYS // page_size)
                 for call, unhinted in zip(hinted, plain, strict=True):
                     estimate = estimate_call(call, card, fit)
-                    peer_us = peer.of(model, call) if with_peer and estimate.tensor_us > estimate.dram_us else None
+                    has_peer = with_peer and is_attention and estimate.tensor_us > estimate.dram_us
+                    peer_us = peer.of(model, call) if has_peer else None
                     rest = kinds[call.shape], sorted(call.batch, reverse=True)
                     yield Point(Series(model, kv_dtype, True), *rest, estimate, peer_us)
-                    if unhinted != call:
+                    if not is_planned_alike(unhinted, call):
                         estimate = estimate_call(unhinted, card, fit)
                     yield Point(Series(model, kv_dtype, False), *rest, estimate, peer_us)
+
+
+def is_planned_alike(one: Call, other: Call) -> bool:
+    """A wider page table changes the arguments, which matters only if it changes the launches or the workspace too."""
+
+    def plan(call: Call) -> object:
+        is_paged = "block_table" in call.tensors
+        return call.workspace_bytes, [each._replace(argument={}) if is_paged else each for each in call.launches]
+
+    return plan(one) == plan(other)
 
 
 def holds(larger: Sequence[Lengths], smaller: Sequence[Lengths]) -> bool:
@@ -186,7 +147,8 @@ def text_of(card: Card, points: Sequence[Point], found: Sequence[Miss], most_lis
         ratios[point.series][point.kind].append(point.estimate.over_roofline or 0)
     kinds = list(dict.fromkeys(point.kind for point in points))
     rows = [["Estimate over the roofline: the median", *kinds]]
-    rows += [[str(name), *(f"{statistics.median(row[kind]):.2f}" for kind in kinds)] for name, row in ratios.items()]
+    for name, row in ratios.items():
+        rows.append([str(name), *(f"{statistics.median(row[kind]):.2f}" if row[kind] else "" for kind in kinds)])
     parts = [heading(card), table(rows, 1)]
     for rule, count in judged(points).items():
         own = [miss for miss in found if miss.rule == rule]

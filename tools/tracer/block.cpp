@@ -130,6 +130,7 @@ class Block {
     ++trace_.work.instructions;
     if (lanes != 0 && in.flops != 0) {
       trace_.work.flops += in.flops;
+      trace_.work.fp8_flops += in.opcode[0] == 'Q' ? in.flops : 0;
       trace_.work.busy_blocks = 1;
     }
     ++warp_->paths[at].instruction;
@@ -517,6 +518,7 @@ class Block {
 void Work::add(const Work& other, double times) {
   instructions += times * other.instructions;
   flops += times * other.flops;
+  fp8_flops += times * other.fp8_flops;
   busy_blocks += times * other.busy_blocks;
   read_bytes.resize(other.read_bytes.size());
   written_bytes.resize(other.written_bytes.size());

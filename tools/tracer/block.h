@@ -38,6 +38,7 @@ struct Step {
 struct Work {
   double instructions = 0;
   double flops = 0;
+  double fp8_flops = 0;            // of those
   double busy_blocks = 0;          // that multiply or store
   std::vector<double> read_bytes;  // past L1, for each tensor
   std::vector<double> written_bytes;

@@ -97,8 +97,8 @@ class Sampler {
     return static_cast<U64>(std::fmod((number + 1) * std::numbers::phi, 1) * static_cast<double>(launch_.blocks()));
   }
 
-  // Near a far cheaper end, where a wrong guess costs little. Otherwise not just the middle, which would meet a periodic
-  // grid at one phase.
+  // Near a far cheaper end, where a wrong guess costs little. Otherwise not just the middle, which would meet a
+  // periodic grid at one phase.
   U64 block_between(U64 low, U64 high) {
     const U64 width = high - low, near = std::max<U64>(width / kFarCheaper, 1);
     if (costs_[low] * kFarCheaper < costs_[high]) return low + near;
@@ -231,7 +231,7 @@ LaunchTiming time_launch(const Launch& launch, GlobalMemory& memory, const Card&
   run_blocks(launch, sampler, card, traffic, total);
 
   // The power limit slows the SMs but not DRAM, which so moves more in each of their cycles.
-  total.slowdown = 1 + card.throttle * total.work.flops / card.sms / total.cycles;
+  total.slowdown = 1 + card.throttle * (total.work.flops - total.work.fp8_flops / 2) / card.sms / total.cycles;
   const double dram_share = (total.dram_read_bytes + total.dram_write_bytes) / card.whole_dram_rate / total.cycles;
   if ((total.slowdown - 1) * dram_share * dram_share > kNegligibleGain) {
     Card slowed = card;

@@ -16,7 +16,7 @@ struct Card {
   double dram_latency;
   double barrier_latency;
   double stall_factor;
-  double throttle;  // cycles that the power limit takes for each flop of an SM
+  double throttle;  // cycles that the power limit takes for each 16-bit flop of an SM
 };
 
 struct TensorTraffic {
