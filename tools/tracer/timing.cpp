@@ -21,8 +21,8 @@ constexpr double kSharedQueue = 64;
 constexpr double kStoreQueue = 256;
 constexpr double kReadLatency = 8;
 constexpr double kMufuLatency = 10;  // after its own 8 cycles
-// SMs do not use DRAM in step, so one that was idle may catch up for this long.
-constexpr double kDramCredit = 1000;
+// SMs do not use L2 and DRAM in step, so one that was idle may catch up for this long.
+constexpr double kCredit = 1000;
 // TMA shares shared memory with the warps in pieces of this many sectors.
 constexpr int kPieceSectors = 32;
 // A fetch of fewer sectors is of metadata.
@@ -37,6 +37,17 @@ struct Unit {
   double serve(double time, double cycles) {
     busy += cycles;
     return free = std::max(free, time) + cycles;
+  }
+};
+
+// An SM's share of a rate. All SMs start together, so it has no credit at first.
+struct Share {
+  double rate;
+  Unit unit;
+
+  double serve(double time, double bytes) {
+    if (unit.busy == 0) unit.free = time;
+    return std::max(time, unit.serve(time - kCredit, bytes / rate));
   }
 };
 
@@ -113,8 +124,8 @@ class Sm {
         company_(company),
         roles_(roles_of(code, trace)),
         slots_(company.resident),
-        port_rate_(std::min(card.l2_rate, card.whole_l2_rate / company.busy_sms)),
-        dram_rate_(card.whole_dram_rate / company.busy_sms) {
+        l2_{card.whole_l2_rate / company.busy_sms},
+        dram_{card.whole_dram_rate / company.busy_sms} {
     for (int slot = 0; slot < company.resident; ++slot) {
       for (Role& role : roles_) {
         for (int warp = 0; warp < role.warps; ++warp)
@@ -262,15 +273,16 @@ class Sm {
     }
   }
 
-  double use_dram(double time, double bytes) {
-    if (dram_.busy == 0) dram_.free = time;
-    return std::max(time, dram_.serve(time - kDramCredit, bytes / dram_rate_));
+  double through_l2(Unit& port, int sectors, double time) {
+    const auto bytes = static_cast<double>(sectors * kSectorBytes);
+    port.serve(time, bytes / card_.l2_rate);
+    return port.free = std::max(port.free, l2_.serve(time, bytes));
   }
 
   double through_dram(const Step& step, int sectors, double time) {
     const TensorTraffic& traffic = company_.tensors[step.tensor];
     const double bytes = sectors * traffic.read_misses * kSectorBytes;
-    const double arrival = (bytes > 1 ? use_dram(time, bytes) : time) + traffic.latency;
+    const double arrival = (bytes > 1 ? dram_.serve(time, bytes) : time) + traffic.latency;
     if (sectors >= kLeastCopySectors) {
       first_copy_ = std::min(first_copy_, time);
       last_copy_ = std::max(last_copy_, arrival - traffic.latency);
@@ -286,16 +298,16 @@ class Sm {
       arrival = std::max(time, slot.arrivals[earlier]);
     }
     if (sectors == 0) return arrival;
-    const double sent = in_port_.serve(time, static_cast<double>(sectors * kSectorBytes) / port_rate_);
+    const double sent = through_l2(in_port_, sectors, time);
     if (step.footprint.is_prefetched) return std::max(arrival, sent) + card_.l2_latency;
     return std::max({arrival, sent + company_.tensors[step.tensor].latency, through_dram(step, sectors, time)});
   }
 
   void store(const Step& step, double time) {
     const auto bytes = static_cast<double>(step.footprint.sectors * kSectorBytes);
-    end_ = std::max(end_, out_port_.serve(time, bytes / port_rate_));
+    end_ = std::max(end_, through_l2(out_port_, step.footprint.sectors, time));
     const double misses = company_.tensors[step.tensor].write_misses;
-    if (misses != 0) last_copy_ = std::max(last_copy_, use_dram(time, bytes * misses));
+    if (misses != 0) last_copy_ = std::max(last_copy_, dram_.serve(time, bytes * misses));
   }
 
   void signal(Slot& slot, const Step& step, const Moment& moment) {
@@ -339,7 +351,7 @@ class Sm {
     Timing timing{.cycles = end_ / generations,
                   .memory_idle = std::min(first_copy_, end_) + std::max(end_ - std::max(last_copy_, first_copy_), 0.0),
                   .shared = shared_.busy / generations,
-                  .l2_port = std::max(in_port_.busy, out_port_.busy) / generations};
+                  .l2_port = std::max({in_port_.busy, out_port_.busy, l2_.unit.busy}) / generations};
     for (int partition = 0; partition < kPartitions; ++partition) {
       timing.issue = std::max(timing.issue, schedulers_[partition].busy / generations);
       for (int at = 0; at < kPipes; ++at)
@@ -362,15 +374,15 @@ class Sm {
   std::vector<Role> roles_;
   std::vector<Slot> slots_;
   std::vector<Warp> warps_;
-  double port_rate_;
-  double dram_rate_;
+  Share l2_;
+  Share dram_;
   // Warps by their numbers, and engines by the complements of theirs.
   std::priority_queue<std::pair<double, int>, std::vector<std::pair<double, int>>, std::greater<>> ready_;
   std::array<std::deque<Job>, kTma + 1> jobs_;
   std::array<double, kTma + 1> engines_free_{};
   std::array<Unit, kPartitions> schedulers_;
   std::array<std::array<Unit, kPipes>, kPartitions> pipes_;
-  Unit shared_, in_port_, out_port_, dram_;
+  Unit shared_, in_port_, out_port_;
   double first_copy_ = INFINITY;
   double last_copy_ = 0;
   double end_ = 0;
