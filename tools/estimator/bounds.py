@@ -50,6 +50,7 @@ class LaunchEstimate:
     dram_read_bytes: int = 0
     dram_write_bytes: int = 0
     l2_read_bytes: int = 0
+    l2_write_bytes: int = 0  # if it is traced
     mma_flops: int = 0
     dependent_trips: int = 0
     bytes_in_flight: int | None = None  # for each SM
@@ -112,8 +113,8 @@ class BlockTimes:
     def __init__(self, launch: TiledLaunch, profile: Profile, card: Card, fit: Fit, resident: int, miss: float) -> None:
         tiles = launch.tiles
         self.launch, self.card, self.peeled = launch, card, profile.peeled_passes
-        warps = resident * (launch.busy_warps or tiles.warps)
-        groups = resident * (1 if launch.busy_warps else tiles.warps // profile.in_step)
+        warps = resident * tiles.warps
+        groups = resident * (tiles.warps // profile.in_step)
         loading: Counter[str] = Counter()
         producers = {
             "loader": (profile.loader, tiles.loader_warps),
@@ -199,7 +200,7 @@ def estimate_tiled(launch: TiledLaunch, card: Card, fit: Fit) -> LaunchEstimate:
         times = BlockTimes(launch, profile, card, fit, resident, missed / keys)
         end, last, _ = run_blocks(launch, times, slots)
 
-    flops = round(sum(visit.passes for visit in visits) * profile.main.cost.flops * (launch.busy_warps or tiles.warps))
+    flops = round(sum(visit.passes for visit in visits) * profile.main.cost.flops * tiles.warps)
     dram_read = missed * launch.key_bytes + launch.query_rows * launch.query_bytes
     l2_read = keys * launch.key_bytes + query_bytes
     passes = sum(visit.passes for visit in last)
@@ -244,8 +245,7 @@ def estimate_tiled(launch: TiledLaunch, card: Card, fit: Fit) -> LaunchEstimate:
 def estimate_helper(launch: HelperLaunch, card: Card, fit: Fit) -> LaunchEstimate:
     kernel = launch.kernel
     warps = kernel.threads // WARP_SIZE
-    latency = card.dram_latency if launch.dram_read_bytes else card.l2_latency
-    helper = read_once(read_helper, kernel.cubin, replace(card_of_code(card), l2_latency=latency), warps)
+    helper = read_once(read_helper, kernel.cubin, card_of_code(card), warps)
     fitting = card.resident_blocks(kernel.threads, kernel.registers, kernel.shared_bytes)
     waves = launch.busy_blocks / (fitting * card.sms)
     cost = helper.once.then(helper.round, max(launch.rounds - 1, 0))
@@ -257,7 +257,7 @@ def estimate_helper(launch: HelperLaunch, card: Card, fit: Fit) -> LaunchEstimat
     bounds = {pipe: each * launch.busy_blocks / card.sms / card.megahertz for pipe, each in pipes.items()} | {
         LATENCY: cycles / card.megahertz,
         "L2": launch.l2_read_bytes / card.whole_l2_rate / card.megahertz,
-        DRAM: (launch.dram_read_bytes + launch.dram_write_bytes) / card.dram_bytes_per_us,
+        DRAM: launch.dram_write_bytes / card.dram_bytes_per_us,
     }
     return LaunchEstimate(
         kernel=kernel.name,
@@ -267,7 +267,6 @@ def estimate_helper(launch: HelperLaunch, card: Card, fit: Fit) -> LaunchEstimat
         estimated_us=card.launch_us + max(bounds.values()),
         bound=largest(bounds),
         bounds_us=bounds | {LAUNCHES: card.launch_us},
-        dram_read_bytes=launch.dram_read_bytes,
         dram_write_bytes=launch.dram_write_bytes,
         l2_read_bytes=launch.l2_read_bytes,
         dependent_trips=cost.trips if waves else 1,

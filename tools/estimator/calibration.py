@@ -31,6 +31,7 @@ class Figure(NamedTuple):
     length: int
     published_us: float
     megahertz: float | None = None  # if the clock was locked
+    traced: bool = False
 
     def __str__(self) -> str:
         mask, clock = "causal" if self.causal else "full", f", {self.megahertz} MHz" if self.megahertz else ""
@@ -59,9 +60,6 @@ FIGURES = (
     *from_paper("FlashAttention-3", peers.flash_attention, 256, {16384: 642}),
     *from_profiler(128, True, (244, 305, 470, 841, 1590)),
     *from_profiler(128, False, (268, 458, 843, 1610, 3110)),
-    # At 16 heads, from pull request 1017 of NVIDIA/cudnn-frontend.
-    Figure("fla's chunk_kda", ChunkKda, 128, True, 8, 2048, 1372),
-    Figure("fla's chunk_kda", ChunkKda, 128, True, 1, 8192, 933),
 )
 FITTED, HELD_OUT = FIGURES[0::2], FIGURES[1::2]
 # These test the weakest case, and played no part in the fit or in the form of the model.
@@ -69,7 +67,14 @@ FURTHER = (
     *from_profiler(64, True, (336, 515, 734, 1300, 2330)),
     *from_profiler(64, False, (466, 804, 1240, 2350, 4380)),
 )
-GROUPS = {"fitted": FITTED, "held_out": HELD_OUT, "further": FURTHER}
+# These check the tracer, which takes the same constants. fla's are of 16 heads, from pull request 1017 of
+# NVIDIA/cudnn-frontend.
+TRACED = (
+    *(each._replace(traced=True) for each in FIGURES if each.peer is peers.triton),
+    Figure("fla's chunk_kda", ChunkKda, 128, True, 8, 2048, 1372, traced=True),
+    Figure("fla's chunk_kda", ChunkKda, 128, True, 1, 8192, 933, traced=True),
+)
+GROUPS = {"fitted": FITTED, "held_out": HELD_OUT, "further": FURTHER, "traced": TRACED}
 
 
 class Calibration:
@@ -84,6 +89,8 @@ class Calibration:
             layer: ChunkKda = self.peer(ChunkKda, figure.batch, figure.length)
             return layer.estimated_us(card, fit)
         peer: peers.Peer = self.peer(figure.peer, Heads(MODEL_WIDTH // size, 1, size, size, 4 * size, figure.causal))
+        if figure.traced:
+            return peers.trace_triton_attention(peer, figure.batch, figure.length, card, fit).estimated_us
         return peer.estimate([Lengths(figure.length, figure.length)] * figure.batch, card, fit).estimated_us
 
     def fit(self) -> Fit:

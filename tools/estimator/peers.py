@@ -212,6 +212,15 @@ def triton(folder: Path, heads: Heads) -> Peer:
     return plain_peer(heads, *obtain("triton", folder, build_triton, heads))
 
 
+def trace_triton_attention(peer: Peer, batch: int, length: int, card: Card, fit: Fit) -> LaunchEstimate:
+    """The kernel has no batch, so further sequences stand as further heads."""
+    heads = peer.tiling.heads
+    rows = batch * length * heads.kv_heads
+    tensor_bytes = dict.fromkeys(("q", "k", "v", "out"), 2 * rows * heads.head_dim) | {"lse": 4 * rows}
+    grid = length // peer.tiling.rows, batch * heads.kv_heads
+    return trace_triton(peer.kernel, grid, [("*", name) for name in tensor_bytes], tensor_bytes, card, fit)
+
+
 def flashinfer(folder: Path, heads: Heads) -> Peer:
     """Causal, with heads of 128."""
     return plain_peer(heads, *obtain("flashinfer-python", folder, build_flashinfer, heads))

@@ -1,4 +1,4 @@
-"""Which query tiles and keys each block of attention or MLA gets. It follows templates/common/stream_k.cuh and the
+"""Which query tiles and keys each block of attention gets. It follows templates/common/stream_k.cuh and the
 schedulers of templates/attention/, and a test compares it with the simulator's counters."""
 
 import math

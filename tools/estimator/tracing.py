@@ -184,6 +184,7 @@ def launch_estimate(launch: TracedLaunch, timed: Mapping[str, Any], card: Card) 
         dram_read_bytes=round(timed["dram_read_bytes"]),
         dram_write_bytes=round(timed["dram_write_bytes"]),
         l2_read_bytes=round(sum(timed["read_bytes"])),
+        l2_write_bytes=round(sum(timed["written_bytes"])),
         mma_flops=round(timed["flops"]),
         uses_wgmma=any("GMMA" in each.name for each in instructions),
         traced_blocks=timed["traced_blocks"],

@@ -75,7 +75,6 @@ class TiledLaunch:
     runs: Sequence[Sequence[Visit]]  # for each block, in the order in which blocks start
     claimed: Sequence[Visit] = ()  # after their runs, by whichever block is free
     scan_rounds: int = 0  # in which a block reads the batch
-    busy_warps: float | None = None  # if only some warps do all of a pass: so many would make its products
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,6 @@ class HelperLaunch:
     rounds: float  # of its loops, in the busiest block
     l2_read_bytes: int = 0
     dram_write_bytes: int = 0
-    dram_read_bytes: int = 0  # if there are any, all its loads are taken to wait for DRAM
 
 
 class OwnLaunch(Protocol):

@@ -11,7 +11,8 @@ from pathlib import Path
 PROGRAM = Path("bin/kernelgen")
 KERNEL_TESTS = Path("bin/kernel_tests")
 REFERENCE_PROBE = Path("bin/reference_probe")
-BINARIES = (PROGRAM, KERNEL_TESTS, REFERENCE_PROBE)
+SASS_TRACER = Path("bin/sass_tracer")
+BINARIES = (PROGRAM, KERNEL_TESTS, REFERENCE_PROBE, SASS_TRACER)
 CACHE = Path("cache")
 PYTHON = Path("python")  # holds the package kernelgen
 PYTHON_TESTS = Path("tests/runtime/python")  # within a packed folder or the checkout

@@ -161,6 +161,9 @@ class Decoder {
     }
     if (instruction.mentions("ULDC") && !instruction.addresses.empty()) instruction.op = Op::kLoadConstant;
     if (instruction.op == Op::kLoadConstant && instruction.addresses.empty()) instruction.op = Op::kMov;
+    const bool reads_other_bank = operands.find("c[0x") != operands.find("c[0x0]");
+    if (reads_other_bank || (instruction.op == Op::kZero && operands.find("SR_") != std::string::npos))
+      instruction.op = Op::kUnknown;
     return instruction;
   }
 
@@ -239,7 +242,7 @@ class Decoder {
       value.high = constant(code_.bank_word(offset + 4));
       return value;
     }
-    // Whatever else has no number, such as RZ, a descriptor or another bank, reads as zero.
+    // Whatever else has no number, such as RZ or a descriptor, reads as zero.
     for (const auto& [prefix, first] :
          {std::pair<std::string_view, int>{"R", 0}, {"UR", kFirstUniformRow}, {"B", kFirstBarrierRow}}) {
       if (!text.starts_with(prefix) || std::isdigit(text[prefix.size()]) == 0) continue;

@@ -13,13 +13,13 @@ from unittest import mock
 
 from estimator.cards import CARDS, Fit
 from estimator.command_line import main
+from estimator.layers import LAYERS, SPECS
 from estimator.program import Operator, estimate_call
-from estimator.sweep import SPECS, spec_text
 
 PROGRAM = Path(os.environ["KERNELGEN"])
 H100 = CARDS["H100"]
 LLAMA = SPECS / "llama3-8b.json"
-SHARD = spec_text("llama3-70b-tp8", "bf16")
+SHARD = LAYERS["llama3-70b-tp8"].spec_text("bf16")
 
 
 def command(*arguments):
@@ -34,15 +34,19 @@ def estimates(spec, shapes, card=H100):
         return [estimate_call(call, card, Fit.stored()) for call in operator.calls(shapes, hints=False)]
 
 
+def simulate(spec, sms, shape):
+    flags = ["--shape", shape, "--sm-count", str(sms), "--arch", "sm_90a", "--device", "sim", "--json"]
+    ended = subprocess.run([PROGRAM, "run", "-", *flags], input=spec, capture_output=True, text=True, check=True)
+    return json.loads(ended.stdout)
+
+
 class AgainstTheSimulator(unittest.TestCase):
     """The schedules are written twice, in the kernels and in the estimator."""
 
     def compare(self, spec, sms, shape):
         # The simulator's L2 shrinks with its SMs.
         (estimate,) = estimates(spec, [shape], replace(H100, sms=sms, l2_bytes=H100.l2_bytes * sms // H100.sms))
-        flags = ["--shape", shape, "--sm-count", str(sms), "--arch", "sm_90a", "--device", "sim", "--json"]
-        ended = subprocess.run([PROGRAM, "run", "-", *flags], input=spec, capture_output=True, text=True, check=True)
-        report = json.loads(ended.stdout)
+        report = simulate(spec, sms, shape)
         counters, launched = report["counters"], [(each["name"], each["blocks"]) for each in report["launches"]]
         multiplying = [launch for launch in estimate.launches if launch.mma_flops]
         with self.subTest(shape):
@@ -73,16 +77,37 @@ class AgainstTheSimulator(unittest.TestCase):
         (*_, prefill) = self.compare(SHARD, 1, "q=48,kv=4k").launches
         self.assertGreater(prefill.dram_read_bytes, 3 * 4096 * 512)
 
-    def test_mla(self):
-        for shape in ("batch=3,kv=700", "q=12,kv=100"):
-            self.compare((SPECS / "deepseek-v3-mla.json").read_text(encoding="utf-8"), 4, shape)
+
+class Traced(unittest.TestCase):
+    """The tracer runs machine code and the simulator PTX, so a wrong instruction in either shows in their counts."""
+
+    def compare(self, model, sms, shape):
+        spec = (SPECS / f"{model}.json").read_text(encoding="utf-8")
+        (estimate,) = estimates(spec, [shape], replace(H100, sms=sms))
+        counters = simulate(spec, sms, shape)["counters"]
+        with self.subTest(f"{model} {shape}"):
+            self.assertTrue(all(launch.traced_blocks == launch.blocks for launch in estimate.launches))
+            self.assertEqual(sum(launch.mma_flops for launch in estimate.launches), counters["mma_flops"])
+            self.assertEqual(sum(launch.l2_write_bytes for launch in estimate.launches), counters["global_write_bytes"])
+
+    def test_it_does_the_simulators_work(self):
+        self.compare("deepseek-v3-mla", 4, "batch=3,kv=200")
+        self.compare("deepseek-v3.2-mla", 3, "kv=100")
+        self.compare("qwen3-next-gdn", 4, "q=20")
+
+    def test_a_long_prompt_is_found_among_decodes(self):
+        spec = (SPECS / "qwen3-next-gdn.json").read_text(encoding="utf-8")
+        alone, among = estimates(spec, ["q=512", "batch=9,q=1+q=512+batch=6,q=1"], replace(H100, sms=48))
+        self.assertLess(among.launches[-1].traced_blocks, among.launches[-1].blocks / 2)
+        # A decode is one chunk, and the prompt is 32.
+        self.assertAlmostEqual(among.launches[-1].mma_flops / alone.launches[-1].mma_flops, 47 / 32, delta=0.03)
 
 
 class Serving(unittest.TestCase):
     def test_chunks_after_a_long_history_fill_the_gpu_and_read_it_about_once(self):
         cases = [("llama3-8b", 8, 512, 32768), ("llama3-8b", 8, 160, 32768), ("llama3-70b-tp8", 1, 2048, 8192)]
         for (model, kv_heads, q, kv), (kv_dtype, key_bytes) in product(cases, (("bf16", 512), ("fp8", 256))):
-            spec = spec_text(model, kv_dtype)
+            spec = LAYERS[model].spec_text(kv_dtype)
             (estimate,) = estimates(spec, [f"q={q},kv={kv}"])
             (prefill,) = (launch for launch in estimate.launches if launch.mma_flops)
             query_bytes = q * json.loads(spec)["num_heads"] * 256
@@ -135,6 +160,15 @@ class Command(unittest.TestCase):
         self.assertNotEqual(kernels("batch=32,q=2,kv=1k"), kernels("batch=32,q=2,kv=1k", "--no-hints"))
         self.assertNotEqual(kernels("kv=256", "--no-hints"), kernels("kv=256", "--no-hints", "--table-pages", "8192"))
 
+    def test_a_comparison_gives_both_figures_and_the_bound(self):
+        status, text = command("sweep", "--comparisons", "--model", "deepseek-v3-mla", "--json")
+        (row,) = json.loads(text)["comparisons"]
+        useful_tflop = 2 * 128 * 2 * 128 * 8191.5 * 1088 / 1e12
+        self.assertEqual(status, 0)
+        self.assertAlmostEqual(row["estimated_tflops"] * row["estimated_us"] / 1e6, useful_tflop)
+        self.assertAlmostEqual(660 * row["published_us"] / 1e6, useful_tflop)
+        self.assertIn(row["bound"], row["launches"][0]["bounds_us"])
+
     def test_plan_lists_each_call(self):
         words = [PROGRAM, "plan", LLAMA, "--shape", "q=256", "--shape", "q=0", "--arch", "sm_90a", "--device", "sim"]
         text = subprocess.run(words, capture_output=True, text=True, check=True).stdout
@@ -142,9 +176,11 @@ class Command(unittest.TestCase):
 
     def test_what_it_cannot_estimate_is_refused_by_name(self):
         for arguments, message in (
-            ([SPECS / "llama3-8b-append.json"], "there is no model of kv_append; there are attention, dsa_index, mla"),
+            (
+                [SPECS / "llama3-8b-append.json"],
+                "there is no model of kv_append; there are attention, dsa_index, kda, mla",
+            ),
             ([SPECS / "prefix-lm.json"], "does not cover mask"),
-            ([SPECS / "deepseek-v3.2-mla.json"], "does not cover topk"),
             ([SPECS / "absent.json"], "cannot read"),
             ([LLAMA, "--arch", "sm_120"], "no card is described as sm_120"),
             ([LLAMA, "--shape", "keys=1"], "must be KEY=NUMBER"),

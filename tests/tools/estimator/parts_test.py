@@ -1,17 +1,23 @@
 """The estimator's parts, on machine code and accesses that are small enough to work out."""
 
+import os
+import tempfile
 import unittest
 from collections import OrderedDict
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
+from estimator import tracing
 from estimator.bounds import queued
-from estimator.cards import CARDS
+from estimator.cards import CARDS, Fit
 from estimator.errors import EstimateError
 from estimator.l2 import Read, missed_keys
 from estimator.pipes import cost_of
 from estimator.profiles import Tiles, read_profile
-from estimator.sass import Code
+from estimator.sass import Code, read_listing
 from estimator.sweep import holds
-from estimator.work import Lengths
+from estimator.work import Kernel, Lengths
 
 H100 = CARDS["H100"]
 MMA = "HMMA.16816.F32.BF16 R4, R8, R12, R4"
@@ -90,6 +96,55 @@ class Roles(unittest.TestCase):
             read_profile(self.streaming(0), H100, self.TILES._replace(pass_flops=8192))
         with self.assertRaisesRegex(EstimateError, "no loop with an mma"):
             read_profile(code_of(MMA, "EXIT"), H100, self.TILES)
+
+
+class Tracer(unittest.TestCase):
+    """One SM, with true stall counts and no power limit. Constant 0x210 is the address of a tensor."""
+
+    def run_code(self, *lines, warps=1, blocks=1):
+        listing = read_listing("\n".join(each if "\n" in each or each.endswith(":") else line(each) for each in lines))
+        argument = {"hex": "00" * 8, "addresses": [{"offset": 0, "tensor": "x", "addend": 0}], "maps": []}
+        with (
+            tempfile.NamedTemporaryFile() as cubin,
+            mock.patch.multiple(
+                tracing, listing_of=lambda _: listing, bank_bytes=lambda _: 0x218, cached=lambda _, run: run()
+            ),
+        ):
+            launch = tracing.TracedLaunch(
+                Kernel("k", Path(cubin.name), 32 * warps, 32, 200 << 10), (blocks, 1, 1), argument
+            )
+            tracer, card = (
+                tracing.tracer_for(Path(os.environ["KERNELGEN"])),
+                replace(H100, sms=1, megahertz=1, launch_us=0),
+            )
+            return tracing.trace(tracer, [launch], [tracing.Tensor("x", 1 << 20)], card, Fit(1, 0))[0]
+
+    def test_a_loop_turns_as_its_counter_says_and_blocks_follow_each_other(self):
+        head = "S2R R0, SR_CTAID.X", "IMAD R0, R0, 0x64, RZ", ".L_x_0:", line("IADD3 R0, R0, -0x1, RZ", stall=8)
+        tail = "ISETP.GE.AND P0, PT, R0, RZ, PT", "@P0 BRA `(.L_x_0)", "EXIT"
+        self.assertAlmostEqual(self.run_code(*head, *tail, blocks=2).estimated_us, 10 * (1 + 101) + 2 * 3, delta=4)
+
+    def test_bank_conflicts_take_wavefronts(self):
+        def wavefronts(stride):
+            code = "S2R R0, SR_LANEID", f"IMAD R0, R0, {stride:#x}, RZ", "LDS R1, [R0]", "EXIT"
+            return self.run_code(*code).bounds_us["shared memory"]
+
+        self.assertEqual([wavefronts(stride) for stride in (0, 4, 8, 128, 132)], [1, 1, 2, 32, 1])
+
+    def test_a_warp_waits_at_an_mbarrier_for_another_warps_copy(self):
+        start = "S2R R0, SR_TID.X", "ISETP.GE.AND P0, PT, R0, 0x20, PT", "UMOV UR4, 0x1fffc0"
+        init = "@!P0 SYNCS.EXCH.64 URZ, [URZ+0x400], UR4", "BAR.SYNC 0x0", "@P0 BRA `(.L_x_0)"
+        loader = "LDC.64 R2, c[0x0][0x210]", COPY, "ARRIVES.LDGSTSBAR.64.ARVCNT [URZ+0x400]", "EXIT"
+        consumer = ".L_x_0:", "SYNCS.PHASECHK.TRANS64.TRYWAIT P1, [URZ+0x400], RZ", "EXIT"
+        _, waiting = self.run_code(*start, *init, *loader, *consumer, warps=2).roles
+        self.assertAlmostEqual(waiting["cycles"]["awaiting memory"], H100.dram_latency + 20, delta=10)
+        with self.assertRaisesRegex(EstimateError, "deadlocked; warp 1 waits at 0x70"):
+            self.run_code(*start, *init, "EXIT", *consumer, warps=2)
+
+    def test_what_it_does_not_know_is_refused(self):
+        for text in ("DFMA R0, R2, R4, R6", "S2R R0, SR_VIRTID", "MOV R0, c[0x3][0x0]", "CS2R R0, SR_CLOCKLO"):
+            with self.assertRaisesRegex(EstimateError, "cannot trace k: .* at 0x0: the tracer does not know"):
+                self.run_code(text, "EXIT")
 
 
 def lru_misses(reads, capacity):

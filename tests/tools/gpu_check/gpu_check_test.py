@@ -31,6 +31,7 @@ from gpu_check.settings import (
     PYTHON,
     PYTHON_TESTS,
     REFERENCE_PROBE,
+    SASS_TRACER,
     CheckError,
     Settings,
 )
@@ -257,7 +258,7 @@ class WholeCommand(InScratchFolder):
                      esac
                      exec {BUILD / PROGRAM} "$@" """
         self.write_script(PROGRAM, script)
-        for binary in (KERNEL_TESTS, REFERENCE_PROBE):
+        for binary in (KERNEL_TESTS, REFERENCE_PROBE, SASS_TRACER):
             (self.folder / binary).parent.mkdir(exist_ok=True)
             (self.folder / binary).symlink_to(BUILD / binary)
         self.arguments = ["--binaries", ".", "--device", "sim", "--results", self.results, "--operators"]
@@ -345,7 +346,8 @@ class ThroughThePackage(InScratchFolder):
         for check, rival in zip(checks, rivals, strict=True):
             self.assertRegex(check["summary"], f"agrees with {rival}" if rival else "fla is not installed", check)
         estimates = {name: check["figures"]["kernelgen"]["estimate"] for name, check in zip(names, checks, strict=True)}
-        self.assertGreater(estimates["llama3-packed"]["estimated_us"], 0)
+        for name in ("llama3-packed", "kimi-linear", "deepseek-v3-of-8-fp8", "sparse-of-8-fp16"):
+            self.assertGreater(estimates[name].get("estimated_us", 0), 0, estimates[name])
         self.assertIn("there is no model of merge_attention", estimates["merge"]["unavailable"])
 
     def test_right_results_pass_and_one_wrong_row_fails(self) -> None:

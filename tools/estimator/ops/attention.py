@@ -1,6 +1,6 @@
 """Attention: prefill by whole query tiles, split-KV by Stream-K, and their helpers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 from estimator import schedules
@@ -128,7 +128,8 @@ def main_launch(
     return tiled_launch(planned.kernel, heads, tiles, own, runs, visits[assigned:], scan_rounds), splits
 
 
-def launches_for(call: Call, heads: Heads, describe: Callable[[Tiling, Kernel], Tiles]) -> list[Launch]:
+def launches_for(call: Call) -> list[Launch]:
+    heads = heads_of(call.spec)
     launches: list[Launch] = []
     shared: list[tuple[Split, int]] = []
     roles = [planned.kernel.name.rpartition("_")[2] for planned in call.launches]
@@ -140,7 +141,7 @@ def launches_for(call: Call, heads: Heads, describe: Callable[[Tiling, Kernel], 
             launches.append(combine(planned, heads, shared))
         elif role in ("prefill", "extend", "decode"):
             tiling = tiling_of(heads, kernel)
-            launch, splits = main_launch(call, planned, tiling, describe(tiling, kernel), "schedule" in roles)
+            launch, splits = main_launch(call, planned, tiling, tiles_of(tiling, kernel), "schedule" in roles)
             launches.append(launch)
             shared += [(split, split.partials * planned.division["partial_blocks"]) for split in splits]
         else:
@@ -148,8 +149,4 @@ def launches_for(call: Call, heads: Heads, describe: Callable[[Tiling, Kernel], 
     return launches
 
 
-MODEL = Model(
-    check,
-    launches=lambda call: launches_for(call, heads_of(call.spec), tiles_of),
-    useful=lambda call: heads_of(call.spec).useful(call.batch),
-)
+MODEL = Model(check, launches_for, useful=lambda call: heads_of(call.spec).useful(call.batch))
