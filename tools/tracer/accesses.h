@@ -67,6 +67,7 @@ class Accesses {
 
   // An atomic finds the value that the tensor had.
   void load_global(const Instruction& in, Mask lanes) {
+    if (points_to_shared(in, lanes)) return load_or_store(in, lanes);
     if (!in.predicates.empty() && in.op == Op::kLoadGlobal) lanes &= now_.registers().truth(in.predicates.back());
     if (lanes == 0) return;
     const Addresses addresses = now_.pointers(in.addresses[0]);
@@ -79,6 +80,7 @@ class Accesses {
   }
 
   void store_global(const Instruction& in, Mask lanes) {
+    if (points_to_shared(in, lanes)) return load_or_store(in, lanes);
     const Addresses addresses = now_.pointers(in.addresses[0]);
     now_.step.tensor = memory_.tensor_at(addresses[first_of(lanes)]);
     const Footprint footprint = caches_.access(addresses, lanes, in.bytes, 0);
@@ -139,6 +141,12 @@ class Accesses {
 
  private:
   static constexpr U32 kLocalBytes = 4 << 10;
+
+  // Among generic addresses, shared memory starts at 0.
+  bool points_to_shared(const Instruction& in, Mask lanes) const {
+    const bool is_generic = in.opcode.starts_with("LD.") || in.opcode.starts_with("ST.");
+    return is_generic && now_.pointers(in.addresses[0])[first_of(lanes)] < kSharedBytes;
+  }
 
   // word_at(lane, offset) gives the bytes at that offset from a lane's address.
   template <class WordAt>

@@ -304,6 +304,7 @@ class Sm {
   }
 
   void store(const Step& step, double time) {
+    if (step.footprint.sectors == 0) return;
     const auto bytes = static_cast<double>(step.footprint.sectors * kSectorBytes);
     end_ = std::max(end_, through_l2(out_port_, step.footprint.sectors, time));
     const double misses = company_.tensors[step.tensor].write_misses;
