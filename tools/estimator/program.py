@@ -60,16 +60,18 @@ class Operator:
         report = self.run("plan", *flags)
         if isinstance(model := model_for(report["spec"]), Model):
             model.check(report["spec"])
+        if report["spec"]["op"] != "attention" and any("tensors" not in plan for plan in report["results"]):
+            raise EstimateError(f"the plans of {self.program} lack the kernels' arguments; it needs a newer build")
         return [
             Call(
                 report["spec"],
                 plan["shape"],
                 [Lengths(run["q"], run["kv"]) for run in plan["sequences"] for _ in range(run["batch"])],
                 [
-                    PlannedLaunch(self.kernel(each), each["blocks"], each["division"], each["argument"])
+                    PlannedLaunch(self.kernel(each), each["blocks"], each["division"], each.get("argument", {}))
                     for each in plan["launches"]
                 ],
-                plan["tensors"],
+                plan.get("tensors", {}),
                 plan["workspace_bytes"],
                 self.program,
             )
