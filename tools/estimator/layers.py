@@ -57,7 +57,7 @@ KDA = {
     ],
 }
 MLA = {
-    "chunk": chunks((16, 64, 128, 288, K), (0,)) + chunks((16, 64, 80, 288), (4 * K,)),
+    "chunk": chunks((16, 64, 128, 288, K), (0,)) + chunks((16, 64, 80, 288, 528), (4 * K,)),
     "decode": batches((1, 16, 33, 67, 128), (1,), (K, 4 * K)) + batches((1,), (1,), (128 * K,)),
     "draft": batches((16,), (2, 3, 4), (4 * K,)),
     "mixed": mixtures(chunks((16, 160), (2 * K,)), batches((32,), (1,), (4 * K,))),
