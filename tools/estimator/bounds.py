@@ -83,8 +83,11 @@ class Estimate:
         launching = sum(launch.bounds_us[LAUNCHES] for launch in self.launches)
         return longest.bound if longest and longest.bounds_us[longest.bound] > launching else LAUNCHES
 
-    def json(self) -> dict[str, Any]:
-        launches = [vars(launch) for launch in self.launches]
+    def json(self, source_lines: int = 0) -> dict[str, Any]:
+        launches = [
+            vars(launch) | {"roles": [{**role, "lines": role["lines"][:source_lines]} for role in launch.roles]}
+            for launch in self.launches
+        ]
         figures = {"estimated_us": self.estimated_us, "bound": self.bound, "over_roofline": self.over_roofline}
         return {"shape": self.shape, **figures} | vars(self) | {"launches": launches}
 

@@ -56,7 +56,7 @@ def estimate_command(arguments: Sequence[str]) -> int:
         estimates = [estimate_call(call, card, Fit.stored()) for call in calls]
     if options.json:
         facts = {"estimated": True, "card": card.name, "arch": operator.arch, "sms": card.sms}
-        print(json.dumps(facts | {"results": [each.json() for each in estimates]}, indent=1))
+        print(json.dumps(facts | {"results": [each.json(options.lines) for each in estimates]}, indent=1))
     else:
         print(report.heading(card), *(report.text_of(each, options.lines) for each in estimates), sep="\n\n")
     return 0

@@ -12,7 +12,7 @@ from estimator.bounds import Estimate, estimate, with_roofline
 from estimator.cards import Card, Fit
 from estimator.errors import EstimateError
 from estimator.ops import model_for
-from estimator.tracing import DEFAULT_PROGRAM, trace_call
+from estimator.tracing import trace_call
 from estimator.work import Call, Kernel, Lengths, Model, PlannedLaunch, TracedModel
 
 

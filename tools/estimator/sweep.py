@@ -77,7 +77,7 @@ def sweep(program: Path, card: Card, models: Sequence[str], *, small: bool, with
     fit = Fit.stored()
     with tempfile.TemporaryDirectory() as folder:
         peer = PeerTimes(Path(folder), card, fit)
-        for model, kv_dtype in ((model, kv_dtype) for model in models for kv_dtype in LAYERS[model].kv_dtypes):
+        for model, kv_dtype in ((name, each) for name in models for each in LAYERS[name].kv_dtypes):
             layer = LAYERS[model]
             is_attention = layer.shapes is ATTENTION
             shapes = SMALL_ATTENTION if small and is_attention else layer.shapes

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import struct
 import subprocess
 import tempfile
@@ -28,6 +29,9 @@ PIPES = ("", "tensor", "MUFU", "ALU", "IMAD")
 ACTIVITIES = ("issuing", "queuing", "awaiting results", "awaiting wgmma", "awaiting memory", "awaiting warps")
 TENSOR_SHIFT = 44
 
+# Bank 4 is left out, since it holds addresses that the driver fills in.
+BANK_SECTION = re.compile(rb"\.nv\.constant([0-3])\b")
+BANKS = 5
 # The driver's part of constant bank 0: where the stack starts, and the address by which a kernel reaches its argument.
 STACK_OFFSET, STACK_BYTES = 0x28, 4096
 WINDOW_OFFSET, WINDOW_START = 0x198, 0x210
@@ -78,18 +82,25 @@ def costed_code(instructions: Sequence[Instruction], labels: Mapping[str, int], 
     return [row(each) for each in instructions]
 
 
-def bank_bytes(cubin: bytes) -> int:
-    """The size of the ELF section .nv.constant0, which ends with the kernel's argument."""
+def constant_banks(cubin: bytes) -> dict[int, bytes]:
+    """The ELF sections .nv.constantN, by N. Bank 0 ends with the kernel's argument."""
     table, entry_bytes, count, names = struct.unpack_from("<Q10xHHH", cubin, 0x28)
     sections = [struct.unpack_from("<I20xQQ", cubin, table + index * entry_bytes) for index in range(count)]
-    start = sections[names][1]
-    return next(int(size) for name, _, size in sections if cubin.startswith(b".nv.constant0", start + name))
+    named = [(BANK_SECTION.match(cubin, sections[names][1] + name), start, size) for name, start, size in sections]
+    return {int(match[1]): cubin[start : start + size] for match, start, size in named if match}
 
 
-def launch_json(launch: TracedLaunch, tensors: Sequence[Tensor], card: Card, bank_file: Path) -> dict[str, Any]:
+def stored(folder: Path, contents: bytes) -> str:
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(contents)
+    return file.name
+
+
+def launch_json(launch: TracedLaunch, tensors: Sequence[Tensor], card: Card, folder: Path) -> dict[str, Any]:
     kernel, argument = launch.kernel, bytes.fromhex(launch.argument["hex"])
     addresses = {tensor.name: index + 1 << TENSOR_SHIFT for index, tensor in enumerate(tensors)}
-    start = bank_bytes(kernel.cubin.read_bytes()) - len(argument)
+    banks = constant_banks(kernel.cubin.read_bytes())
+    start = len(banks[0]) - len(argument)
     bank = bytearray(start) + argument
     struct.pack_into("<6I", bank, 0, kernel.threads, 1, 1, *launch.grid)
     struct.pack_into("<I", bank, STACK_OFFSET, STACK_BYTES)
@@ -97,12 +108,12 @@ def launch_json(launch: TracedLaunch, tensors: Sequence[Tensor], card: Card, ban
         struct.pack_into("<Q", bank, WINDOW_OFFSET, WINDOW_START)
     for each in launch.argument["addresses"]:
         struct.pack_into("<Q", bank, start + each["offset"], addresses[each["tensor"]] + each["addend"])
-    bank_file.write_bytes(bank)
+    banks[0] = bytes(bank)
     resident = card.resident_blocks(kernel.threads, kernel.registers, kernel.shared_bytes)
     return {
         "name": kernel.name,
         "code": costed_code(*listing_of(kernel.cubin), card),
-        "bank": str(bank_file),
+        "banks": [stored(folder, banks.get(number, b"")) for number in range(BANKS)],
         "grid": launch.grid,
         "warps": kernel.threads // WARP_SIZE,
         "resident_blocks": resident,
@@ -123,15 +134,11 @@ def run_tracer(tracer: Path, launches: Sequence[TracedLaunch], tensors: Sequence
     rates = {"whole_dram_rate": card.dram_bytes_per_us / card.megahertz, "barrier_latency": BARRIER_LATENCY}
     rates["flop_throttle"] = fit.throttle / card.tensor_flops
     with tempfile.TemporaryDirectory() as folder:
-        described = []
-        for index, tensor in enumerate(tensors):
-            (file := Path(folder, f"tensor{index}")).write_bytes(tensor.contents)
-            described.append(tensor._asdict() | {"contents": str(file)})
         call = {
             "card": vars(card) | rates | fit._asdict(),
             "budget": BUDGET,
-            "tensors": described,
-            "launches": [launch_json(each, tensors, card, Path(folder, f"bank{n}")) for n, each in enumerate(launches)],
+            "tensors": [each._asdict() | {"contents": stored(Path(folder), each.contents)} for each in tensors],
+            "launches": [launch_json(each, tensors, card, Path(folder)) for each in launches],
         }
         ended = subprocess.run([tracer], input=json.dumps(call), capture_output=True, text=True, check=False)
     if ended.returncode != 0:

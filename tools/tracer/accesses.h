@@ -14,7 +14,9 @@ class Accesses {
 
   void load_constant(const Instruction& in, Mask lanes) {
     const Row places = now_.offsets(in.addresses[0]);
-    load_words(in, lanes, [&](int lane, int offset) { return launch_.code.bank_word(places[lane] + offset); });
+    load_words(in, lanes, [&](int lane, int offset) {
+      return launch_.code.bank_word(in.addresses[0].bank, places[lane] + offset);
+    });
   }
 
   void load_or_store(const Instruction& in, Mask lanes) {

@@ -133,6 +133,9 @@ Op op_of(std::string opcode) {
   }
 }
 
+// Of c[0x2][0x10].
+int bank_of(const std::string& constant) { return std::stoi(constant.substr(2), nullptr, 16); }
+
 U32 half_bits(float value) {
   const float size = std::fabs(value);
   const U32 bits = !std::isfinite(size) ? 0x7c00
@@ -161,9 +164,11 @@ class Decoder {
     }
     if (instruction.mentions("ULDC") && !instruction.addresses.empty()) instruction.op = Op::kLoadConstant;
     if (instruction.op == Op::kLoadConstant && instruction.addresses.empty()) instruction.op = Op::kMov;
-    const bool reads_other_bank = operands.find("c[0x") != operands.find("c[0x0]");
-    if (reads_other_bank || (instruction.op == Op::kZero && operands.find("SR_") != std::string::npos))
-      instruction.op = Op::kUnknown;
+    const std::size_t constant_at = operands.find("c[0x");
+    const bool lacks_bank =
+        constant_at != std::string::npos && code_.banks.at(bank_of(operands.substr(constant_at))).empty();
+    const bool reads_clock = instruction.op == Op::kZero && operands.find("SR_") != std::string::npos;
+    if (lacks_bank || reads_clock) instruction.op = Op::kUnknown;
     return instruction;
   }
 
@@ -188,7 +193,7 @@ class Decoder {
       const bool is_result = results_lead(instruction.op) ? instruction.results.size() < 2 && instruction.values.empty()
                                                           : comes_early && has_predicate_results(instruction.op);
       (is_result ? instruction.results : instruction.predicates).push_back(predicate(text));
-    } else if (text.starts_with("c[0x0][") && text.find('R') != std::string::npos && text != "c[0x0][RZ]") {
+    } else if (text.starts_with("c[") && text.find('R') != std::string::npos && !text.ends_with("[RZ]")) {
       instruction.addresses.push_back(address(text));
     } else if (text.starts_with('[') || text.starts_with("desc[")) {
       if (text.starts_with('[') || text.find("][") != std::string::npos) instruction.addresses.push_back(address(text));
@@ -212,7 +217,7 @@ class Decoder {
 
   Address address(const std::string& text) {
     const std::size_t open = text.rfind('[');
-    Address address;
+    Address address{.bank = text.starts_with("c[") ? bank_of(text) : 0};
     for (const std::string& term : split(text.substr(open + 1, text.size() - open - 2), '+')) {
       if (term[0] == 'R') {
         address.base = value(term);
@@ -236,10 +241,10 @@ class Decoder {
       value.byte = text[at + 2] - '0';
     }
     text.erase(0, start);
-    if (text.starts_with("c[0x0][")) {
+    if (text.starts_with("c[")) {
       const U64 offset = std::strtoull(text.c_str() + 7, nullptr, 16);
-      value.row = constant(code_.bank_word(offset));
-      value.high = constant(code_.bank_word(offset + 4));
+      value.row = constant(code_.bank_word(bank_of(text), offset));
+      value.high = constant(code_.bank_word(bank_of(text), offset + 4));
       return value;
     }
     // Whatever else has no number, such as RZ or a descriptor, reads as zero.
@@ -275,7 +280,8 @@ class Decoder {
 
 }  // namespace
 
-Code::Code(const std::vector<Listed>& listing, std::string constant_bank) : bank(std::move(constant_bank)) {
+Code::Code(const std::vector<Listed>& listing, std::vector<std::string> constant_banks)
+    : banks(std::move(constant_banks)) {
   Decoder decoder(*this);
   for (const Listed& listed : listing) {
     try {
@@ -286,9 +292,10 @@ Code::Code(const std::vector<Listed>& listing, std::string constant_bank) : bank
   }
 }
 
-U32 Code::bank_word(U64 offset) const {
+U32 Code::bank_word(std::size_t bank, U64 offset) const {
+  const std::string& bytes = banks.at(bank);
   U32 word = 0;
-  if (offset < bank.size()) std::memcpy(&word, &bank[offset], std::min<U64>(sizeof(word), bank.size() - offset));
+  if (offset < bytes.size()) std::memcpy(&word, &bytes[offset], std::min<U64>(sizeof(word), bytes.size() - offset));
   return word;
 }
 

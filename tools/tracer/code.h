@@ -54,6 +54,7 @@ struct Address {
   Value uniform;
   S64 offset = 0;
   int scale = 1;
+  int bank = 0;         // of a constant
   bool narrow = false;  // a base of 32 bits in global memory
 };
 
@@ -131,12 +132,12 @@ struct Instruction : Listed {
 };
 
 struct Code {
-  // Constant bank 0 holds the kernel's argument.
-  Code(const std::vector<Listed>& listing, std::string constant_bank);
+  // Constant bank 0 holds the kernel's argument, and others its literals. One that is empty is not known.
+  Code(const std::vector<Listed>& listing, std::vector<std::string> constant_banks);
 
-  U32 bank_word(U64 offset) const;
+  U32 bank_word(std::size_t bank, U64 offset) const;
 
-  std::string bank;
+  std::vector<std::string> banks;
   std::vector<Instruction> instructions;
   std::vector<Row> constants;
 };

@@ -15,7 +15,6 @@ namespace {
 using Json = nlohmann::json;
 
 std::string contents_of(const Json& path) {
-  if (path.is_null()) return {};
   const std::ifstream file(path.get<std::string>(), std::ios::binary);
   if (!file) refuse("cannot read {}", path.get<std::string>());
   std::ostringstream bytes;
@@ -29,8 +28,10 @@ Launch launch_of(const Json& json) {
     listing.push_back({row.at(0), row.at(1), row.at(2), row.at(3), row.at(4), row.at(5), row.at(6), row.at(7),
                        row.at(8), row.at(9), row.at(10), row.at(11)});
   }
-  Launch launch{Code(listing, contents_of(json.at("bank"))), json.at("grid"), json.at("warps"),
-                json.at("resident_blocks"), json.at("l1_bytes")};
+  std::vector<std::string> banks;
+  for (const Json& file : json.at("banks")) banks.push_back(contents_of(file));
+  Launch launch{Code(listing, std::move(banks)), json.at("grid"), json.at("warps"), json.at("resident_blocks"),
+                json.at("l1_bytes")};
   for (const Json& map : json.at("maps")) {
     launch.maps.push_back({map.at("offset"), map.at("address"), map.at("byte_strides"), map.at("box_bytes")});
   }

@@ -107,7 +107,10 @@ class Tracer(unittest.TestCase):
         with (
             tempfile.NamedTemporaryFile() as cubin,
             mock.patch.multiple(
-                tracing, listing_of=lambda _: listing, bank_bytes=lambda _: 0x218, cached=lambda _, run: run()
+                tracing,
+                listing_of=lambda _: listing,
+                constant_banks=lambda _: {0: bytes(0x218)},
+                cached=lambda _, run: run(),
             ),
         ):
             launch = tracing.TracedLaunch(

@@ -1,4 +1,4 @@
-"""MLA, dense or sparse. Sequences share no pages, and a token lists positions that are spread evenly and in no order."""
+"""MLA, dense or sparse. Sequences share no pages, and a token lists scattered positions in no order."""
 
 import functools
 import random
