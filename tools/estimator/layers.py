@@ -69,7 +69,7 @@ SPARSE_MLA = {
     "mixed": mixtures(chunks((160,), (8 * K,)), batches((32,), (1,), (32 * K,))),
 }
 INDEXER = {
-    "chunk": chunks((512,), (32 * K,)) + chunks((2 * K,), (14 * K,)) + chunks((8 * K,), (0,)),
+    "chunk": chunks((512,), (32 * K,)) + chunks((2 * K,), (14 * K,)) + chunks((4 * K,), (0,)),
     "decode": batches((1, 16, 64), (1,), (9 * K, 128 * K)),
     "draft": batches((32,), (4,), (32 * K,)),
 }

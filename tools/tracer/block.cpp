@@ -1,6 +1,7 @@
 #include "tools/tracer/block.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "support/error.h"
 #include "tools/tracer/accesses.h"
@@ -9,7 +10,7 @@ namespace kernelgen::tracer {
 namespace {
 
 constexpr int kStepsPerTurn = 1 << 14;  // a warp may be polling for another's work
-constexpr double kMostSteps = 40e6;
+constexpr double kMostInstructions = 40e6;
 constexpr int kInstructionBytes = 16;
 
 class Block {
@@ -23,15 +24,18 @@ class Block {
     for (int warp = 0; warp < launch.warps; ++warp) warps_.push_back({Registers(launch.code), warp});
   }
 
-  Trace run() {
+  // Empty if the block has more instructions than that.
+  std::optional<Trace> run(double most_instructions) {
+    const double& instructions = now_.trace.work.instructions;
     while (events_.live_warps() != 0) {
-      const double before = now_.trace.work.instructions;
+      const double before = instructions;
       for (RunningWarp& warp : warps_) {
         now_.warp = &warp;
-        for (int count = 0; count < kStepsPerTurn && warp.live != 0 && advance();) ++count;
+        for (int count = 0; count < kStepsPerTurn && warp.live != 0 && advance(); ++count) {
+          if (instructions > most_instructions) return std::nullopt;
+        }
       }
-      if (now_.trace.work.instructions == before) refuse("block {} is deadlocked{}", index_, whereabouts());
-      if (now_.trace.work.instructions > kMostSteps) refuse("block {} runs over {} instructions", index_, kMostSteps);
+      if (instructions == before) refuse("block {} is deadlocked{}", index_, whereabouts());
     }
     now_.trace.is_blind = now_.trace.is_blind && now_.trace.work.busy_blocks == 0;
     return std::move(now_.trace);
@@ -198,6 +202,15 @@ void Work::add(const Work& other, double times) {
   }
 }
 
-Trace trace_block(const Launch& launch, U64 block, GlobalMemory& memory) { return Block(launch, block, memory).run(); }
+Trace trace_block(const Launch& launch, U64 block, GlobalMemory& memory) {
+  std::optional<Trace> trace = Block(launch, block, memory).run(kMostInstructions);
+  if (!trace)
+    refuse("block {} runs over {:.0f} instructions, which is the most that can be traced", block, kMostInstructions);
+  return std::move(*trace);
+}
+
+bool ends_within(double instructions, const Launch& launch, U64 block, GlobalMemory& memory) {
+  return Block(launch, block, memory).run(instructions).has_value();
+}
 
 }  // namespace kernelgen::tracer

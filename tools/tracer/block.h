@@ -56,5 +56,6 @@ struct Trace {
 };
 
 Trace trace_block(const Launch& launch, U64 block, GlobalMemory& memory);
+bool ends_within(double instructions, const Launch& launch, U64 block, GlobalMemory& memory);
 
 }  // namespace kernelgen::tracer

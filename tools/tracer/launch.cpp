@@ -7,6 +7,7 @@
 #include <optional>
 #include <random>
 #include <set>
+#include <utility>
 
 namespace kernelgen::tracer {
 namespace {
@@ -20,9 +21,10 @@ constexpr double kMostLongBlocks = 40;
 constexpr int kEvenSamples = 89;
 constexpr int kFarCheaper = 12;
 constexpr double kStartCost = 2000;  // of tracing any block, in instructions
+constexpr double kShortBlock = 12000;
 // Blocks this near in their instructions are timed once.
 constexpr double kAlike = 0.1;
-constexpr double kMostGenerations = 4;
+constexpr double kMostGenerations = 16;
 constexpr double kMostTimedInstructions = 1e6;  // for further generations
 // Most reads of a tensor that is read this often find it in L2, and not on its way there.
 constexpr double kOftenRead = 8;
@@ -67,11 +69,14 @@ class Sampler {
   // Finds each step in the blocks' work, and searches short blocks closely for long ones among them. Probes then test
   // the result, and each that fails calls for more. False if there are too many steps.
   bool find_shape(double budget) {
+    bool has_peeked = false;
     for (int due = 1, failures = 0; spent_ < std::max(kMostBudgets * budget, kMostLongBlocks * longest_);) {
       std::optional<std::pair<U64, U64>> gap = unsettled_gap();
       if (!gap && spent_ < budget) gap = cheapest_gap();
       if (gap) {
         trace(block_between(gap->first, gap->second));
+      } else if (!std::exchange(has_peeked, true)) {
+        find_short_blocks();
       } else if (due == 0 || costs_.size() == launch_.blocks()) {
         return true;
       } else {
@@ -80,6 +85,18 @@ class Sampler {
       }
     }
     return false;
+  }
+
+  // Idle blocks may lie among long ones. The start of a block is enough to tell them apart.
+  void find_short_blocks() {
+    const double limit = std::min(longest_ / 4, kShortBlock);
+    for (int number = 0; number < kEvenSamples; ++number) {
+      const U64 block = probe(number);
+      const auto after = costs_.lower_bound(block);
+      if (after->first == block || std::max(after->second, std::prev(after)->second) < 2 * (limit + kStartCost))
+        continue;
+      if (ends_within(limit, launch_, block, memory_)) trace(block);
+    }
   }
 
   // The search for steps is biased, so its samples go.
@@ -183,7 +200,7 @@ Company company_of(const Launch& launch, const Card& card, const Work& total, co
   const double resident = std::min<double>(each_sm, launch.resident_blocks);
   const double generations =
       std::min({each_sm / resident, kMostGenerations, kMostTimedInstructions / (resident * own.instructions)});
-  return {static_cast<int>(resident), std::max(static_cast<int>(generations), 1),
+  return {static_cast<int>(resident), std::max(static_cast<int>(generations), 1), each_sm / resident,
           std::clamp<double>(peers / resident, 1, card.sms)};
 }
 

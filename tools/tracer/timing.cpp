@@ -197,6 +197,7 @@ class Sm {
     }
     end_ = std::max(end_, warp.now);
     Slot& slot = slots_[warp.slot];
+    if (slot.generation == 1) first_end_ = std::max(first_end_, warp.now);
     if (--slot.live_warps == 0 && slot.generation < company_.generations) start_block(warp.slot, warp.now);
   }
 
@@ -349,7 +350,9 @@ class Sm {
 
   Timing summary() {
     const double generations = company_.generations;
-    Timing timing{.cycles = end_ / generations,
+    // Only the first generation starts with the SM idle.
+    const double later = generations == 1 ? end_ : (end_ - first_end_) / (generations - 1);
+    Timing timing{.cycles = (end_ + (company_.waves - generations) * later) / company_.waves,
                   .memory_idle = std::min(first_copy_, end_) + std::max(end_ - std::max(last_copy_, first_copy_), 0.0),
                   .shared = shared_.busy / generations,
                   .l2_port = std::max({in_port_.busy, out_port_.busy, l2_.unit.busy}) / generations};
@@ -386,6 +389,7 @@ class Sm {
   Unit shared_, in_port_, out_port_;
   double first_copy_ = INFINITY;
   double last_copy_ = 0;
+  double first_end_ = 0;  // of the first generation
   double end_ = 0;
 };
 

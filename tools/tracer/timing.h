@@ -29,6 +29,7 @@ struct TensorTraffic {
 struct Company {
   int resident;     // alike, on its SM
   int generations;  // that follow each other there
+  double waves;     // that those stand for
   double busy_sms;  // that share L2 and DRAM
   std::vector<TensorTraffic> tensors;
 };

@@ -93,14 +93,7 @@ class Traced(unittest.TestCase):
     def test_it_does_the_simulators_work(self):
         self.compare("deepseek-v3-mla", 4, "batch=3,kv=200")
         self.compare("deepseek-v3.2-mla", 3, "kv=100")
-        self.compare("qwen3-next-gdn", 4, "q=20")
-
-    def test_a_long_prompt_is_found_among_decodes(self):
-        spec = (SPECS / "qwen3-next-gdn.json").read_text(encoding="utf-8")
-        alone, among = estimates(spec, ["q=512", "batch=9,q=1+q=512+batch=6,q=1"], replace(H100, sms=48))
-        self.assertLess(among.launches[-1].traced_blocks, among.launches[-1].blocks / 2)
-        # A decode is one chunk, and the prompt is 32.
-        self.assertAlmostEqual(among.launches[-1].mma_flops / alone.launches[-1].mma_flops, 47 / 32, delta=0.03)
+        self.compare("kimi-linear-kda", 4, "q=20")
 
 
 class Serving(unittest.TestCase):

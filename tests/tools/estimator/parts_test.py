@@ -127,6 +127,14 @@ class Tracer(unittest.TestCase):
         tail = "ISETP.GE.AND P0, PT, R0, RZ, PT", "@P0 BRA `(.L_x_0)", "EXIT"
         self.assertAlmostEqual(self.run_code(*head, *tail, blocks=2).estimated_us, 10 * (1 + 101) + 2 * 3, delta=4)
 
+    def test_a_sample_finds_runs_of_long_blocks_and_of_idle_ones(self):
+        start = "S2R R0, SR_CTAID.X", "IADD3 R0, R0, -0x12c, RZ", "MOV R1, 0x2000"
+        loop = ".L_x_0:", MMA, "IADD3 R1, R1, -0x1, RZ", "ISETP.GT.AND P0, PT, R1, RZ, PT", "@P0 BRA `(.L_x_0)", "EXIT"
+        for guard, busy in (("@!P1", 16), ("@P1", 1008)):
+            launch = self.run_code(*start, "ISETP.LT.U32.AND P1, PT, R0, 0x10, PT", f"{guard} EXIT", *loop, blocks=1024)
+            self.assertEqual((launch.busy_blocks, launch.mma_flops), (busy, busy * 0x2000 * 4096))
+            self.assertLess(launch.traced_blocks, 512)
+
     def test_bank_conflicts_take_wavefronts(self):
         def wavefronts(stride):
             code = "S2R R0, SR_LANEID", f"IMAD R0, R0, {stride:#x}, RZ", "LDS R1, [R0]", "EXIT"
