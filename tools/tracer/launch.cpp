@@ -17,7 +17,7 @@ constexpr double kStep = 0.2;
 // Unless both are this much shorter than the longest block.
 constexpr double kNegligible = 0.05;
 constexpr double kMostBudgets = 12;
-constexpr double kMostLongBlocks = 40;
+constexpr double kMostLongBlocks = 64;
 constexpr int kEvenSamples = 89;
 constexpr int kFarCheaper = 12;
 constexpr double kStartCost = 2000;  // of tracing any block, in instructions
@@ -76,7 +76,7 @@ class Sampler {
       if (gap) {
         trace(block_between(gap->first, gap->second));
       } else if (!std::exchange(has_peeked, true)) {
-        find_short_blocks();
+        tell_short_from_long();
       } else if (due == 0 || costs_.size() == launch_.blocks()) {
         return true;
       } else {
@@ -87,15 +87,19 @@ class Sampler {
     return false;
   }
 
-  // Idle blocks may lie among long ones. The start of a block is enough to tell them apart.
-  void find_short_blocks() {
+  // Runs of idle blocks and of long ones may alternate. The start of a block is enough to tell which it is.
+  void tell_short_from_long() {
     const double limit = std::min(longest_ / 4, kShortBlock);
+    std::map<U64, bool> is_short;
+    for (const auto& [block, cost] : costs_) is_short[block] = cost - kStartCost <= limit;
     for (int number = 0; number < kEvenSamples; ++number) {
       const U64 block = probe(number);
-      const auto after = costs_.lower_bound(block);
-      if (after->first == block || std::max(after->second, std::prev(after)->second) < 2 * (limit + kStartCost))
-        continue;
-      if (ends_within(limit, launch_, block, memory_)) trace(block);
+      if (!is_short.contains(block)) is_short[block] = ends_within(limit, launch_, block, memory_);
+    }
+    for (auto low = is_short.begin(), high = std::next(low); high != is_short.end(); low = high++) {
+      if (low->second == high->second) continue;
+      trace(low->first);
+      trace(high->first);
     }
   }
 
