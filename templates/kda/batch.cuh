@@ -5,19 +5,41 @@
 #include "common/audit.cuh"
 #include "common/memory.cuh"
 #include "common/warp.cuh"
-#include "kda/params.cuh"
+#include "kda/parts.cuh"
 
 namespace kg::kda {
 
 inline constexpr int kNoSlot = -1;
 
 template <class Config>
+inline constexpr int kSlices = Config::kValueDim / slice_columns(Config::kHeadDim, Config::kValueDim);
+
+template <class Config>
+inline constexpr PartLayout kPartLayout{Config::kHeadDim, Config::kValueDim};
+
+template <class Config>
+u64 part_address(const Params& params, int slot, int value_head) {
+  return params.parts + i64{slot * Config::kValueHeads + value_head} * kPartLayout<Config>.bytes();
+}
+
+// A part's start state has the type and layout of the others.
+template <class Config>
+Matrix part_start_state(const Params& params, int slot, int value_head) {
+  return {part_address<Config>(params, slot, value_head) + kPartLayout<Config>.start_state(),
+          (Config::kStateByValue ? Config::kHeadDim : Config::kValueDim) * Config::StateElement::kBytes};
+}
+
+// A sequence, or a run of its tokens.
+template <class Config>
 struct Sequence {
   int index;
   int first_token;
   int length;
-  int start_slot;  // kNoSlot for padding, whose output is zero
-  bool resumes;    // or else starts from zeros, whatever the slot holds
+  int start_slot;           // kNoSlot for padding, whose output is zero
+  bool resumes;             // or else starts from zeros, whatever the slot holds
+  bool continues = false;   // earlier tokens of the sequence lie before first_token
+  bool ends = true;         // no later ones follow, so the state is to be stored
+  int part_slot = kNoSlot;  // if kda_join has left the start state in the workspace
 
   static Sequence read(const Params& params, int index) {
     const int first_token = read_offset(params.cu_seqlens, index, params.token_count);
@@ -26,6 +48,21 @@ struct Sequence {
     const bool resumes = params.has_state == 0 || read_constant<char>(params.has_state, index) != 0;
     return {index, first_token, larger(end_token - first_token, 0), read_slot(params, index, start), resumes};
   }
+
+  // `tokens` starts at a whole chunk.
+  Sequence run_of(Span tokens) const {
+    return {index,   first_token + tokens.begin, tokens.size(),       start_slot,
+            resumes, tokens.begin != 0,          tokens.end == length};
+  }
+
+  bool has_start_state() const { return resumes || part_slot != kNoSlot; }
+  Matrix start_state(const Params& params, int value_head) const {
+    return part_slot == kNoSlot ? params.state.at(start_slot, value_head)
+                                : part_start_state<Config>(params, part_slot, value_head);
+  }
+
+  // Whether the chunked kernels have anything to do for it.
+  bool has_chunks(const Params& params) const { return length > params.longest_decode; }
 
   // Where the states go once this token is taken in, or kNoSlot.
   int slot_after(const Params& params, int token) const {
@@ -54,7 +91,7 @@ struct RoundOfBlock {
   int first;  // token, within the sequence
 
   static RoundOfBlock find(const Params& params) {
-    constexpr int kTokens = Config::kRound.tokens();
+    constexpr int kTokens = kRoundTokens;
     const int number = static_cast<int>(blockIdx.x / Config::kValueHeads);
     const auto sequence =
         Sequence<Config>::read(params, last_index_where(params.sequence_count, [&](int index) {
@@ -62,18 +99,13 @@ struct RoundOfBlock {
                                                            index, kTokens) <= number;
                                }));
     const int round = number - first_piece_number(sequence.first_token, sequence.index, kTokens);
-    const bool exists = round >= 0 && round < ceil_div(sequence.length, kTokens) && sequence.start_slot != kNoSlot;
+    const bool exists = round >= 0 && round < ceil_div(sequence.length, kTokens) && sequence.start_slot != kNoSlot &&
+                        sequence.has_chunks(params);
     return {sequence, static_cast<int>(blockIdx.x % Config::kValueHeads), exists ? round * kTokens : -1};
   }
 
   bool exists() const { return first >= 0; }
 };
-
-template <class Config>
-u64 prepared_address(const Params& params, const Sequence<Config>& sequence, int value_head, int chunk) {
-  const i64 number = first_piece_number(sequence.first_token, sequence.index, kChunkTokens) + chunk;
-  return params.prepared_chunks + (number * Config::kValueHeads + value_head) * Config::kPreparedStride;
-}
 
 // One head of q, k or v, with its place among the convolution's channels.
 struct Projection {
@@ -109,7 +141,7 @@ struct RawRow {
 // A projection's input for a token. Tokens before the sequence's first, which are negative, come from conv_state.
 template <class Config>
 RawRow raw_row(const Params& params, const Sequence<Config>& sequence, const Projection& projection, int token) {
-  if (Config::kConvWidth == 0 || token >= 0) {
+  if (Config::kConvWidth == 0 || token >= 0 || sequence.continues) {
     return {projection.tensor.at(sequence.first_token + token, projection.head), token < sequence.length};
   }
   const int row = Config::kConvWidth - 1 + token;

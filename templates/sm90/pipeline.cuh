@@ -19,11 +19,20 @@ struct Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(warps) : "memory");
   }
 
+  // By one thread, after the last use, if the memory is to be used again.
+  void invalidate() const { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(address) : "memory"); }
+
+  // This and wait() work from sm_80 on.
   void arrive() const {
     __syncwarp();
+#if __CUDA_ARCH__ < 900
+    if (lane_index() == 0)
+      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+#else
     asm volatile(
         "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(address)
         : "memory");
+#endif
   }
 
   // The phase then also waits for this many bytes of bulk copies.
@@ -43,11 +52,19 @@ struct Mbarrier {
   }
 
   void wait(u32 phase_parity) const {
+#if __CUDA_ARCH__ < 900
+    asm volatile(
+        "{ .reg .pred over; again: mbarrier.test_wait.parity.shared.b64 over, [%0], %1; @!over nanosleep.u32 20; "
+        "@!over bra.uni again; }" ::"r"(address),
+        "r"(phase_parity)
+        : "memory");
+#else
     asm volatile(
         "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra.uni again; }" ::
             "r"(address),
         "r"(phase_parity)
         : "memory");
+#endif
   }
 };
 
@@ -88,8 +105,6 @@ class Pipeline {
   Mbarrier empty() const { return {barriers_ + (kStages + stage()) * Mbarrier::kBytes}; }
 
   u32 barriers_;
-
- private:
   u32 count_ = 0;
 };
 
@@ -104,6 +119,20 @@ class TilePipeline : public Pipeline<kStages> {
       : Pipeline<kStages>(aligned_shared_memory() + barriers), first_tile_(aligned_shared_memory() + tiles) {}
 
   Tile tile() const { return {first_tile_ + this->stage() * kStageBytes}; }
+
+  // For a consumer that advances before it is done with a stage.
+  TilePipeline previous() const {
+    TilePipeline earlier = *this;
+    --earlier.count_;
+    return earlier;
+  }
+
+  // The same place in a pipeline with other barriers, which follow these. Each may guard its own part of the tiles.
+  TilePipeline sibling(int index) const {
+    TilePipeline other = *this;
+    other.barriers_ += index * Pipeline<kStages>::kBytes;
+    return other;
+  }
 
   Tile wait_for_tile() const {
     this->wait_full();

@@ -8,7 +8,8 @@
 
 // The instruction names every register of its sum, so macros spell the lists out for each width.
 // clang-format off
-#define KG_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KG_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define KG_NAMES_16 KG_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KG_NAMES_32 KG_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KG_NAMES_40 KG_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define KG_NAMES_48 KG_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
@@ -17,6 +18,7 @@
 #define KG_FOUR(at) "+f"(sum[at][0]), "+f"(sum[at][1]), "+f"(sum[at][2]), "+f"(sum[at][3])
 #define KG_EIGHT(at) KG_FOUR(at), KG_FOUR((at) + 1)
 #define KG_SIXTEEN(at) KG_EIGHT(at), KG_EIGHT((at) + 2)
+#define KG_SUM_8 KG_EIGHT(0)
 #define KG_SUM_16 KG_SIXTEEN(0)
 #define KG_SUM_32 KG_SUM_16, KG_SIXTEEN(4)
 #define KG_SUM_40 KG_SUM_32, KG_EIGHT(8)
@@ -61,6 +63,7 @@
 
 namespace kg {
 
+KG_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 KG_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 KG_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 KG_DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
@@ -84,9 +87,14 @@ void pin_operand(u32 (&fragments)[kSteps][4]) {
   for (int word = 0; word < 4 * kSteps; ++word) asm volatile("" : "+r"(fragments[word / 4][word % 4]));
 }
 
+template <int kGroupsLeftInFlight>
+void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+}
+
 template <int kGroupsLeftInFlight, class Sum>
 void wgmma_wait(Sum& finished) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeftInFlight) : "memory");
+  wgmma_wait<kGroupsLeftInFlight>();
   pin(finished);
 }
 
@@ -119,10 +127,12 @@ class Descriptor {
 template <class Element, class Tile, int kHeld = 0>
 class LeftRows {
  public:
-  LeftRows(Tile tile, int first_row) : rows_(tile, first_row) {
+  LeftRows(Tile tile, int first_row) : LeftRows(tile, first_row, tile) {}
+
+  LeftRows(Tile tile, int first_row, Tile held_columns) : rows_(tile, first_row) {
     if constexpr (kHeld != 0) {
       const int row = first_row + thread_index() / kWarpSize % kWarpgroupWarps * 16 + lane_index() % 16;
-      const auto cursor = tile.cursor(row, lane_index() / 16);
+      const auto cursor = held_columns.cursor(row, lane_index() / 16);
 #pragma unroll
       for (int step = 0; step < kHeld / 16; ++step) ldmatrix(held_[step], cursor.step(0, 2 * step));
     }
@@ -131,18 +141,26 @@ class LeftRows {
   // Starts product = these rows x right^T over the first kDepth columns, as one group for wgmma_wait.
   template <int kDepth, class Product, class RightTile>
   void start_product(Product& product, RightTile right) const {
-    static_assert(Product::kRows == 16 && Product::kColumns == RightTile::kRows && kDepth % 16 == 0);
-    const Descriptor columns(right);
     wgmma_fence();
-    multiply<false>(product, 0, columns);
-#pragma unroll
-    for (int step = 1; step < kDepth / 16; ++step) multiply<true>(product, step, columns);
+    multiply<0, kDepth, false>(product, right);
     wgmma_commit();
+  }
+
+  // Starts the terms of kDepth columns from kFirst on, with no fence or commit. Unless kAdd, they replace the product.
+  template <int kFirst, int kDepth, bool kAdd, class Product, class RightTile>
+  void multiply(Product& product, RightTile right) const {
+    static_assert(Product::kRows == 16 && Product::kColumns == RightTile::kRows && (kFirst | kDepth) % 16 == 0);
+    const Descriptor columns(right);
+    if constexpr (!kAdd) multiply_step<false>(product, kFirst / 16, columns);
+#pragma unroll
+    for (int step = kFirst / 16 + !kAdd; step < (kFirst + kDepth) / 16; ++step) {
+      multiply_step<true>(product, step, columns);
+    }
   }
 
  private:
   template <bool kAdd, class Product, class Right>
-  void multiply(Product& product, int step, Right columns) const {
+  void multiply_step(Product& product, int step, Right columns) const {
     if constexpr (kHeld != 0) {
       if (step < kHeld / 16)
         return wgmma<Element, kAdd, false>(product.fragments[0], held_[step], columns.along_rows(step));

@@ -38,24 +38,26 @@ std::vector<Spec> specs_of_every_size() {
   return specs;
 }
 
-TEST(KdaKernelSet, AreSixAtMostAndFitForEveryPairOfHeadSizesOnEveryTarget) {
+TEST(KdaKernelSet, AreFiveAtMostAndFitForEveryPairOfHeadSizesOnEveryTarget) {
   for (const Spec& spec : specs_of_every_size()) {
     for (const Target& target : all_targets()) {
       SCOPED_TRACE(formatted("{} on {}", spec.canonical, target.name));
-      const KdaKernels kernels(std::get<KdaSpec>(spec.op), target);
-      ASSERT_GE(kernels.round.chunks, 1);
-      ASSERT_LE(kernels.round_bytes() + kernels.round.weight_bytes(), target.max_shared_bytes);
-      ASSERT_GE(kernels.precise_round.chunks, 1);
-      ASSERT_GE(kernels.scan_stages, 2);
-      ASSERT_LE(kernels.scan_stages * kernels.round.chunk.prepared().bytes(), target.max_shared_bytes);
-      ASSERT_THAT(kernel_set(spec, target).size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
+      const auto& layer = std::get<KdaSpec>(spec.op);
+      const std::vector<GeneratedKernel> kernels = kernel_set(spec, target);
+      ASSERT_THAT(kernels.size(), testing::AllOf(testing::Ge(2), testing::Le(5)));
+      for (const GeneratedKernel& kernel : kernels) {
+        ASSERT_LE(kernel.shared_bytes + kg::kda::head_weight_bytes(layer.head_dim, layer.v_head_dim),
+                  target.max_shared_bytes);
+        ASSERT_THAT(kernel.source.text, testing::Not(testing::HasSubstr(".stages = 0")));
+      }
     }
   }
 }
 
 TEST(KdaKernelSet, HavePreciseChunksOnlyWhereATokenCanOvershoot) {
   const auto has_them = [](std::string_view fields) {
-    return KdaKernels(std::get<KdaSpec>(whole_layer(2, fields).op), default_target()).precise_round.chunk.precise;
+    const KdaKernels kernels{std::get<KdaSpec>(whole_layer(2, fields).op), default_target()};
+    return kernels.fused().source.text.find("kMayOvershoot = true") != std::string::npos;
   };
   EXPECT_FALSE(has_them(""));
   for (const char* fields : {R"("beta": "given")", R"("beta": "double_sigmoid")", R"("qk_l2norm": false)"}) {
@@ -132,20 +134,39 @@ TEST(KdaPlan, TakesOneLaunchForABatchOfPromptsOrOfDecodes) {
   EXPECT_EQ(plan(spec, batch(spec, 2048, 8)).workspace_bytes, 0);
 }
 
-TEST(KdaPlan, TakesSeveralKernelsForOneLongSequenceOfFewHeads) {
-  const Spec spec = whole_layer(12, R"("gate": "bounded")");
-  EXPECT_THAT(launched(spec, batch(spec, 8192, 1)), ElementsAre("kda_prepare", "kda_scan", "kda_finish"));
-  for (const KernelLaunch& launch : plan(spec, batch(spec, 8192, 1)).launches) EXPECT_GE(launch.blocks, 96);
+TEST(KdaPlan, SplitsOnlyWhereALongSequenceCouldLeaveSmsIdle) {
+  const auto splits = [](int heads, std::int64_t tokens, std::int64_t sequences, std::int64_t hint) {
+    const Spec spec = whole_layer(heads);
+    CallShape shape = batch(spec, tokens, sequences);
+    shape.max_q_len = hint;
+    std::vector<std::string> names = launched(spec, shape);
+    std::erase(names, "kda_decode");
+    EXPECT_THAT(names, testing::AnyOf(ElementsAre("kda_fused"), ElementsAre("kda_summarise", "kda_join", "kda_fused")));
+    EXPECT_EQ(plan(spec, shape).workspace_bytes != 0, names.size() > 1);
+    return names.size() > 1;
+  };
+  EXPECT_TRUE(splits(16, 8192, 1, 0));
+  EXPECT_TRUE(splits(16, 8192 + 63, 64, 0));
+  EXPECT_TRUE(splits(16, 2048, 64, 0));
+  EXPECT_FALSE(splits(16, 8192 + 63, 64, 256));
+  EXPECT_FALSE(splits(16, 16384, 8, 2048));
+  EXPECT_FALSE(splits(16, 4096, 4, 1024));  // since DRAM would bound the parts
+  EXPECT_FALSE(splits(16, 200, 1, 0));
+  EXPECT_FALSE(splits(96, 8192, 1, 0));
 }
 
-TEST(KdaPlan, WorkspaceGrowsNoFasterThanTheTokens) {
-  const Spec spec = whole_layer(12);
-  const auto bound = [&](std::int64_t tokens) {
-    return implementation_for(spec, default_target())->workspace_bound({default_target(), 132}, {tokens, 256});
-  };
-  ASSERT_GT(bound(1024), 0);
-  // Beyond one percent for the rounding to whole chunks.
-  for (std::int64_t tokens = 1024; tokens < 1 << 22; tokens *= 2) EXPECT_LE(bound(2 * tokens), 2.02 * bound(tokens));
+TEST(KdaPlan, DecodeHasABlockForEachValueHeadAndNoWorkspace) {
+  const Spec spec = whole_layer(4, R"("num_v_heads": 16, "decay": "head")");
+  const LaunchBlock block = plan(spec, batch(spec, 1, 1));
+  EXPECT_GE(block.launches.at(0).blocks, 16);
+  EXPECT_EQ(block.workspace_bytes, 0);
+}
+
+TEST(KdaPlan, WorkspaceIsBoundedByTheSmsAtAnyLength) {
+  for (const int heads : {1, 12, 32, 96}) {
+    const auto implementation = implementation_for(whole_layer(heads), default_target());
+    EXPECT_LE(implementation->workspace_bound({default_target(), 132}, {1 << 22, 256}), 42 << 20) << heads;
+  }
 }
 
 TEST(KdaPlan, LaunchesNothingForNoTokensOrNoSequences) {

@@ -146,7 +146,8 @@ class KdaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(KdaSpills, NoneAtHeadSize128) {
   for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative),
-                                  kda_spec(kKimiLayer, R"("beta": "double_sigmoid")")}) {
+                                  kda_spec(R"("num_heads": 2, "head_dim": 128, "state_layout": "kv", "conv_width": 4,
+                                              "output_norm": "sigmoid", "beta": "double_sigmoid")")}) {
     expect_no_spills(spec, GetParam());
   }
 }
@@ -185,21 +186,14 @@ TEST_F(KdaWork, DecodeIsOneLaunchThatMovesEachStateOnce) {
   EXPECT_THAT(traffic_over_minimum(work, "batch=16,q=1"), AllOf(Ge(1), Le(1.1)));
 }
 
-// Kimi K3 on one of eight GPUs. A longer sequence only adds blocks.
-TEST_F(KdaWork, OneSequenceOf12HeadsKeeps96BlocksBusyInEachLaunch) {
-  const Rig rig(kda_spec(R"("num_heads": 12, "head_dim": 128, "state_layout": "vk", "gate": "bounded", "conv_width": 4,
-                            "output_norm": "sigmoid")"));
-  const TensorSet inputs = rig.random_inputs("q=512");
-  TensorSet tensors = harness::with_outputs(rig.spec(), inputs);
-  StagedCall staged = rig.stage(tensors);
-  const auto& launches = staged.report().launches;
-  ASSERT_EQ(launches.size(), 3);
-  for (const auto& launch : launches) EXPECT_GE(launch.blocks, 96) << launch.kernel.kernel->name;
-  // The norm needs no tensor cores, but takes the same tokens in each block as the first launch.
-  constexpr int kAuditBlocks = 1;
-  EXPECT_EQ(staged.run().value().mma_blocks, launches[0].blocks + launches[1].blocks - kAuditBlocks);
-  EXPECT_EQ(launches[2].blocks, launches[0].blocks);
-  rig.expect_right(inputs, tensors);
+// The decodes have their own launch, which uses no tensor cores.
+TEST_F(KdaWork, ALongPromptAmongDecodesIsSplitWithNoHint) {
+  constexpr int kHeads = 2;
+  constexpr int kParts = 4;
+  constexpr int kJoinSlices = 4;
+  const sim::Counters work = work_of("batch=11,q=1+q=800+batch=3,q=4");
+  EXPECT_EQ(work.launches, 4);
+  EXPECT_EQ(work.mma_blocks, kHeads * (kParts - 1 + kJoinSlices + kParts));
 }
 
 }  // namespace

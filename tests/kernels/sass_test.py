@@ -33,6 +33,7 @@ VARIANTS = [
 MLA = {"op": "mla", "num_heads": 128, "scale": 0.135234, "page_size": 64}
 SPARSE_MLA = MLA | {"kv_dtype": "fp8_block", "topk": 2048}
 INDEXER = {"op": "dsa_index", "num_heads": 64, "topk": 2048, "page_size": 64}
+KDA = {"op": "kda", "num_heads": 2, "head_dim": 128, "state_layout": "vk", "conv_width": 4, "output_norm": "sigmoid"}
 CACHE = {"num_kv_heads": 2, "head_dim": 128, "page_size": 12}
 
 # Each kernel that has wgmma, with its specs.
@@ -42,6 +43,8 @@ WARPGROUP_KERNELS = [
     (MLA, "mla_extend"),
     (SPARSE_MLA, "mla_sparse"),
     (INDEXER, "dsa_score"),
+    (KDA, "kda_fused"),
+    (KDA, "kda_summarise"),
 ]
 EVERY_OPERATOR = [
     ATTENTION | {"head_dim": 128},
@@ -49,7 +52,7 @@ EVERY_OPERATOR = [
     MLA | {"num_heads": 16},
     SPARSE_MLA,
     INDEXER,
-    {"op": "kda", "num_heads": 2, "head_dim": 128, "state_layout": "vk", "conv_width": 4, "output_norm": "sigmoid"},
+    KDA,
     {"op": "kv_append", "rope": "half", "num_heads": 8} | CACHE,
     {"op": "kv_gather"} | CACHE,
     {"op": "kv_copy_pages", "page_bytes": 4096},
@@ -155,6 +158,19 @@ class Hopper(unittest.TestCase):
         (overlapped,) = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
         self.assertGreaterEqual(overlapped.count("FFMA"), 64)
 
+    def test_mla_keeps_its_descriptors_in_uniform_registers(self):
+        for spec, name in ((MLA, "mla_prefill"), (MLA, "mla_extend"), (SPARSE_MLA, "mla_sparse")):
+            with self.subTest(name):
+                code = listing_of(spec, name)
+                self.assertEqual("UTMALDG" in code, spec is MLA)
+                for group in re.findall(r"WARPGROUP.ARRIVE.*?gsb0", code, re.DOTALL):
+                    self.assertNotIn("R2UR", group)
+
+    def test_kda_waits_for_its_products_only_between_the_steps_of_a_chunk(self):
+        code = listing_of(KDA, "kda_fused")
+        self.assertEqual(code.count("HGMMA"), 12)
+        self.assertEqual(re.findall(r"DEPBAR.LE gsb0, 0x(\d)", code), ["0", "0", "1", "0"])
+
     def test_the_checks_see_every_instruction_and_register(self):
         def check(kernel):
             code = code_of(kernel)
@@ -174,10 +190,15 @@ class Hopper(unittest.TestCase):
         self.for_each_kernel(lambda kernel: self.assertFalse(sass.touches_of_products_in_flight(code_of(kernel))))
 
     def test_any_wait_for_products_is_missed_if_it_lets_one_more_group_run(self):
+        mla = [kernel for spec, _, kernel in self.kernels if spec["op"] == "mla"]
+
         def check(kernel):
             code = code_of(kernel)
             self.assertTrue(places_of(code, "WARPGROUP.DEPBAR"))
             for index in places_of(code, "WARPGROUP.DEPBAR"):
+                # MLA's other waits free a part of a stage, or start the other warpgroup. They guard no register.
+                if kernel in mla and sass.last_number(code[index]) != 0:
+                    continue
                 laxer = edited(code, index, operands=f"gsb0, {sass.last_number(code[index]) + 1:#x}")
                 self.assertTrue(sass.touches_of_products_in_flight(laxer), code[index])
 
