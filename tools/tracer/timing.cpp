@@ -21,8 +21,10 @@ constexpr double kSharedQueue = 64;
 constexpr double kStoreQueue = 256;
 constexpr double kReadLatency = 8;
 constexpr double kMufuLatency = 10;  // after its own 8 cycles
-// SMs do not use L2 and DRAM in step, so one that was idle may catch up for this long.
+// SMs do not use L2 and DRAM in step, so one that was idle may catch up for this long. They drift further apart
+// over several waves. Both are assumed.
 constexpr double kCredit = 1000;
+constexpr double kCreditInWaves = 4000;
 // TMA shares shared memory with the warps in pieces of this many sectors.
 constexpr int kPieceSectors = 32;
 // A fetch of fewer sectors is of metadata.
@@ -43,11 +45,12 @@ struct Unit {
 // An SM's share of a rate. All SMs start together, so it has no credit at first.
 struct Share {
   double rate;
+  double credit;
   Unit unit;
 
   double serve(double time, double bytes) {
     if (unit.busy == 0) unit.free = time;
-    return std::max(time, unit.serve(time - kCredit, bytes / rate));
+    return std::max(time, unit.serve(time - credit, bytes / rate));
   }
 };
 
@@ -124,8 +127,8 @@ class Sm {
         company_(company),
         roles_(roles_of(code, trace)),
         slots_(company.resident),
-        l2_{card.whole_l2_rate / company.busy_sms},
-        dram_{card.whole_dram_rate / company.busy_sms} {
+        l2_{card.whole_l2_rate / company.busy_sms, company.waves < 2 ? kCredit : kCreditInWaves},
+        dram_{card.whole_dram_rate / company.busy_sms, l2_.credit} {
     for (int slot = 0; slot < company.resident; ++slot) {
       for (Role& role : roles_) {
         for (int warp = 0; warp < role.warps; ++warp)

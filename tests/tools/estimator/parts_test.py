@@ -134,6 +134,8 @@ class Tracer(unittest.TestCase):
             launch = self.run_code(*start, "ISETP.LT.U32.AND P1, PT, R0, 0x10, PT", f"{guard} EXIT", *loop, blocks=1024)
             self.assertEqual((launch.busy_blocks, launch.mma_flops), (busy, busy * 0x2000 * 4096))
             self.assertLess(launch.traced_blocks, 512)
+        alternating = self.run_code(*start, "LOP3.LUT P1, RZ, R0, 0x10, RZ, 0xc0, !PT", "@P1 EXIT", *loop, blocks=192)
+        self.assertEqual(alternating.busy_blocks, 96)
 
     def test_bank_conflicts_take_wavefronts(self):
         def wavefronts(stride):
