@@ -41,6 +41,7 @@ def draw(points: Sequence[Point], card: Card, file: Path) -> None:
         axes.set(xscale="log", yscale="log", xlim=(LEAST_US, 3e4), ylim=(0.95, 15))
         axes.set_yticks(RATIOS, [f"{ratio}x" for ratio in RATIOS])
         axes.minorticks_off()
+        axes.tick_params(labelbottom=True)
         axes.grid(axis="y", color="#dddddd")
         axes.set_axisbelow(True)
         axes.set_title(model, loc="left", fontweight="bold", fontsize=10)
