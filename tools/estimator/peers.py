@@ -10,26 +10,30 @@ import os
 import re
 import shutil
 import site
+import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 from estimator import schedules
-from estimator.bounds import Estimate, estimate
+from estimator.bounds import Estimate, LaunchEstimate, estimate
 from estimator.cache import cached
 from estimator.cards import WARP_SIZE, Card, Fit
 from estimator.errors import EstimateError
 from estimator.ops.attention import TMA_COLUMNS, plain_tiles, tiled_launch
 from estimator.profiles import Tiles
-from estimator.sass import disassemble
 from estimator.schedules import Heads, Tiling
+from estimator.tracing import Tensor, TracedLaunch, listing_of, trace, tracer_for
 from estimator.work import Kernel, Lengths, Visit
 
 PEERS = Path(__file__).resolve().parents[2] / ".deps/peers"
 FLASH_ATTENTION_SECTION_BYTES = 50 << 20
+TRITON_TYPES = {"i32": "i", "i64": "q", "fp32": "f"}
+
+Parameter = tuple[str, str | float]  # Triton's type, and a number or the name of a tensor
 
 # The instance that FlashInfer picks for a long causal prefill, which has FlashAttention-2's tiles.
 FLASHINFER_INSTANCE = """
@@ -89,10 +93,32 @@ def version_of(package: str) -> str:
 def kernel_of(name: str, folder: Path, cubin: bytes, threads: int, shared_bytes: int) -> Kernel:
     with tempfile.NamedTemporaryFile(dir=folder, suffix=".cubin", delete=False) as file:
         file.write(cubin)
-    registers = cached(
-        [cubin, b"registers"], lambda: 1 + max(map(int, re.findall(r"\bR(\d+)", disassemble(Path(file.name)))))
-    )
+    instructions, _ = listing_of(Path(file.name))
+    registers = 1 + max(map(int, re.findall(r"\bR(\d+)", " ".join(each.operands for each in instructions))))
     return Kernel(name, Path(file.name), threads, registers, shared_bytes)
+
+
+def trace_triton(
+    kernel: Kernel,
+    grid: Sequence[int],
+    parameters: Sequence[Parameter],
+    tensor_bytes: Mapping[str, int],
+    card: Card,
+    fit: Fit,
+) -> LaunchEstimate:
+    """Each tensor crosses DRAM once. Triton adds two pointers to scratch memory, which these kernels do not use."""
+    packed, addresses = b"", []
+    for kind, value in parameters:
+        layout = "<" + TRITON_TYPES.get(kind, "Q")
+        packed += bytes(-len(packed) % struct.calcsize(layout))
+        if isinstance(value, str):
+            addresses.append({"offset": len(packed), "tensor": value, "addend": 0})
+        packed += struct.pack(layout, 0 if isinstance(value, str) else value)
+    packed += bytes(-len(packed) % 8 + 16)
+    width, height, depth = (*grid, 1, 1)[:3]
+    launch = TracedLaunch(kernel, (width, height, depth), {"hex": packed.hex(), "addresses": addresses, "maps": []})
+    (traced,) = trace(tracer_for(), [launch], [Tensor(*each) for each in tensor_bytes.items()], card, fit)
+    return traced
 
 
 def obtain(package: str, folder: Path, build: Callable[..., Built], *arguments: object) -> tuple[Kernel, Built]:
@@ -184,6 +210,15 @@ def plain_peer(heads: Heads, kernel: Kernel, built: Built) -> Peer:
 def triton(folder: Path, heads: Heads) -> Peer:
     """Causal, with heads of 128."""
     return plain_peer(heads, *obtain("triton", folder, build_triton, heads))
+
+
+def trace_triton_attention(peer: Peer, batch: int, length: int, card: Card, fit: Fit) -> LaunchEstimate:
+    """The kernel has no batch, so further sequences stand as further heads."""
+    heads = peer.tiling.heads
+    rows = batch * length * heads.kv_heads
+    tensor_bytes = dict.fromkeys(("q", "k", "v", "out"), 2 * rows * heads.head_dim) | {"lse": 4 * rows}
+    grid = length // peer.tiling.rows, batch * heads.kv_heads
+    return trace_triton(peer.kernel, grid, [("*", name) for name in tensor_bytes], tensor_bytes, card, fit)
 
 
 def flashinfer(folder: Path, heads: Heads) -> Peer:

@@ -38,6 +38,7 @@ struct Step {
 struct Work {
   double instructions = 0;
   double flops = 0;
+  double fp8_flops = 0;            // of those
   double busy_blocks = 0;          // that multiply or store
   std::vector<double> read_bytes;  // past L1, for each tensor
   std::vector<double> written_bytes;
@@ -55,5 +56,6 @@ struct Trace {
 };
 
 Trace trace_block(const Launch& launch, U64 block, GlobalMemory& memory);
+bool ends_within(double instructions, const Launch& launch, U64 block, GlobalMemory& memory);
 
 }  // namespace kernelgen::tracer

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numbers>
 #include <optional>
-#include <queue>
 #include <random>
 #include <set>
+#include <utility>
 
 namespace kernelgen::tracer {
 namespace {
@@ -16,11 +17,14 @@ constexpr double kStep = 0.2;
 // Unless both are this much shorter than the longest block.
 constexpr double kNegligible = 0.05;
 constexpr double kMostBudgets = 12;
-constexpr std::size_t kLeastSamples = 4;
+constexpr double kMostLongBlocks = 64;
+constexpr int kEvenSamples = 89;
+constexpr int kFarCheaper = 12;
 constexpr double kStartCost = 2000;  // of tracing any block, in instructions
+constexpr double kShortBlock = 12000;
 // Blocks this near in their instructions are timed once.
 constexpr double kAlike = 0.1;
-constexpr double kMostGenerations = 4;
+constexpr double kMostGenerations = 16;
 constexpr double kMostTimedInstructions = 1e6;  // for further generations
 // Most reads of a tensor that is read this often find it in L2, and not on its way there.
 constexpr double kOftenRead = 8;
@@ -36,20 +40,10 @@ class Sampler {
  public:
   Sampler(const Launch& launch, GlobalMemory& memory) : launch_(launch), memory_(memory) {}
 
-  // Always splits the gap that is cheapest for its width, so short blocks are searched closely for long ones among
-  // them.
   void sample(double budget) {
     trace(0);
-    if (launch_.blocks() > 1) trace(launch_.blocks() - 1);
-    std::minstd_rand random;
-    while (spent_ < kMostBudgets * budget || costs_.size() < kLeastSamples) {
-      std::optional<std::pair<U64, U64>> gap = unsettled_gap();
-      if (!gap && (spent_ < budget || costs_.size() < kLeastSamples)) gap = cheapest_gap();
-      if (!gap) break;
-      // Not always the middle, which would meet a periodic grid at one phase.
-      const U64 width = gap->second - gap->first;
-      trace(gap->first + (width + 2) / 3 + random() % std::max<U64>(width / 3, 1));
-    }
+    trace(launch_.blocks() - 1);
+    if (!find_shape(budget)) sample_evenly();
     if (samples_.empty()) keep(0, trace_block(launch_, 0, memory_));
   }
 
@@ -72,7 +66,69 @@ class Sampler {
   U64 traced_blocks() const { return costs_.size(); }
 
  private:
+  // Finds each step in the blocks' work, and searches short blocks closely for long ones among them. Probes then test
+  // the result, and each that fails calls for more. False if there are too many steps.
+  bool find_shape(double budget) {
+    bool has_peeked = false;
+    for (int due = 1, failures = 0; spent_ < std::max(kMostBudgets * budget, kMostLongBlocks * longest_);) {
+      std::optional<std::pair<U64, U64>> gap = unsettled_gap();
+      if (!gap && spent_ < budget) gap = cheapest_gap();
+      if (gap) {
+        trace(block_between(gap->first, gap->second));
+      } else if (!std::exchange(has_peeked, true)) {
+        tell_short_from_long();
+      } else if (due == 0 || costs_.size() == launch_.blocks()) {
+        return true;
+      } else {
+        trace(probe(probes_++));
+        due = unsettled_gap() ? 2 * ++failures : due - 1;
+      }
+    }
+    return false;
+  }
+
+  // Runs of idle blocks and of long ones may alternate. The start of a block is enough to tell which it is.
+  void tell_short_from_long() {
+    const double limit = std::min(longest_ / 4, kShortBlock);
+    std::map<U64, bool> is_short;
+    for (const auto& [block, cost] : costs_) is_short[block] = cost - kStartCost <= limit;
+    for (int number = 0; number < kEvenSamples; ++number) {
+      const U64 block = probe(number);
+      if (!is_short.contains(block)) is_short[block] = ends_within(limit, launch_, block, memory_);
+    }
+    for (auto low = is_short.begin(), high = std::next(low); high != is_short.end(); low = high++) {
+      if (low->second == high->second) continue;
+      trace(low->first);
+      trace(high->first);
+    }
+  }
+
+  // The search for steps is biased, so its samples go.
+  void sample_evenly() {
+    std::map<U64, Sample> even;
+    for (int number = 0; number < kEvenSamples; ++number) {
+      trace(probe(number));
+      if (const auto found = samples_.find(probe(number)); found != samples_.end()) even.insert(*found);
+    }
+    if (!even.empty()) samples_ = std::move(even);
+  }
+
+  // Multiples of the golden ratio spread evenly over a grid, and over any period in it.
+  U64 probe(int number) const {
+    return static_cast<U64>(std::fmod((number + 1) * std::numbers::phi, 1) * static_cast<double>(launch_.blocks()));
+  }
+
+  // Near a far cheaper end, where a wrong guess costs little. Otherwise not just the middle, which would meet a
+  // periodic grid at one phase.
+  U64 block_between(U64 low, U64 high) {
+    const U64 width = high - low, near = std::max<U64>(width / kFarCheaper, 1);
+    if (costs_[low] * kFarCheaper < costs_[high]) return low + near;
+    if (costs_[high] * kFarCheaper < costs_[low]) return high - near;
+    return low + (width + 2) / 3 + random_() % std::max<U64>(width / 3, 1);
+  }
+
   void trace(U64 block) {
+    if (costs_.contains(block)) return;
     Trace trace = trace_block(launch_, block, memory_);
     spent_ += costs_[block] = trace.work.instructions + kStartCost;
     longest_ = std::max(longest_, costs_[block]);
@@ -116,6 +172,8 @@ class Sampler {
   std::map<U64, double> costs_;
   std::map<U64, Sample> samples_;
   std::vector<Trace> kinds_;
+  std::minstd_rand random_;
+  int probes_ = 0;
   double spent_ = 0;
   double longest_ = 0;
 };
@@ -146,7 +204,7 @@ Company company_of(const Launch& launch, const Card& card, const Work& total, co
   const double resident = std::min<double>(each_sm, launch.resident_blocks);
   const double generations =
       std::min({each_sm / resident, kMostGenerations, kMostTimedInstructions / (resident * own.instructions)});
-  return {static_cast<int>(resident), std::max(static_cast<int>(generations), 1),
+  return {static_cast<int>(resident), std::max(static_cast<int>(generations), 1), each_sm / resident,
           std::clamp<double>(peers / resident, 1, card.sms)};
 }
 
@@ -194,7 +252,7 @@ LaunchTiming time_launch(const Launch& launch, GlobalMemory& memory, const Card&
   run_blocks(launch, sampler, card, traffic, total);
 
   // The power limit slows the SMs but not DRAM, which so moves more in each of their cycles.
-  total.slowdown = 1 + card.throttle * total.work.flops / card.sms / total.cycles;
+  total.slowdown = 1 + card.throttle * (total.work.flops - total.work.fp8_flops / 2) / card.sms / total.cycles;
   const double dram_share = (total.dram_read_bytes + total.dram_write_bytes) / card.whole_dram_rate / total.cycles;
   if ((total.slowdown - 1) * dram_share * dram_share > kNegligibleGain) {
     Card slowed = card;

@@ -20,8 +20,11 @@ constexpr double kMufuQueue = 16;
 constexpr double kSharedQueue = 64;
 constexpr double kStoreQueue = 256;
 constexpr double kReadLatency = 8;
-// SMs do not use DRAM in step, so one that was idle may catch up for this long.
-constexpr double kDramCredit = 1000;
+constexpr double kMufuLatency = 10;  // after its own 8 cycles
+// SMs do not use L2 and DRAM in step, so one that was idle may catch up for this long. They drift further apart
+// over several waves. Both are assumed.
+constexpr double kCredit = 1000;
+constexpr double kCreditInWaves = 4000;
 // TMA shares shared memory with the warps in pieces of this many sectors.
 constexpr int kPieceSectors = 32;
 // A fetch of fewer sectors is of metadata.
@@ -36,6 +39,18 @@ struct Unit {
   double serve(double time, double cycles) {
     busy += cycles;
     return free = std::max(free, time) + cycles;
+  }
+};
+
+// An SM's share of a rate. All SMs start together, so it has no credit at first.
+struct Share {
+  double rate;
+  double credit;
+  Unit unit;
+
+  double serve(double time, double bytes) {
+    if (unit.busy == 0) unit.free = time;
+    return std::max(time, unit.serve(time - credit, bytes / rate));
   }
 };
 
@@ -112,8 +127,8 @@ class Sm {
         company_(company),
         roles_(roles_of(code, trace)),
         slots_(company.resident),
-        port_rate_(std::min(card.l2_rate, card.whole_l2_rate / company.busy_sms)),
-        dram_rate_(card.whole_dram_rate / company.busy_sms) {
+        l2_{card.whole_l2_rate / company.busy_sms, company.waves < 2 ? kCredit : kCreditInWaves},
+        dram_{card.whole_dram_rate / company.busy_sms, l2_.credit} {
     for (int slot = 0; slot < company.resident; ++slot) {
       for (Role& role : roles_) {
         for (int warp = 0; warp < role.warps; ++warp)
@@ -185,6 +200,7 @@ class Sm {
     }
     end_ = std::max(end_, warp.now);
     Slot& slot = slots_[warp.slot];
+    if (slot.generation == 1) first_end_ = std::max(first_end_, warp.now);
     if (--slot.live_warps == 0 && slot.generation < company_.generations) start_block(warp.slot, warp.now);
   }
 
@@ -197,7 +213,6 @@ class Sm {
     if (in.pipe != Pipe::kNone && in.op != Op::kWgmma) {
       free = std::max(free, pipe(partition, in).free - (in.pipe == Pipe::kMufu ? kMufuQueue : 0));
     }
-    if (shared_cycles(step, in) != 0) free = std::max(free, shared_.free - kSharedQueue);
     wait_until(warp, step, {free, kQueuing});
     if (in.op == Op::kStoreGlobal) wait_until(warp, step, {out_port_.free - kStoreQueue, kAwaitingMemory});
   }
@@ -214,12 +229,14 @@ class Sm {
     if (!step.is_repeated) schedulers_[partition].serve(now, 1);
     if (in.pipe != Pipe::kNone && in.op != Op::kWgmma && !step.is_skipped)
       done = pipe(partition, in).serve(now, in.pipe_cycles);
-    if (const double cycles = shared_cycles(step, in); cycles != 0) done = shared_.serve(now, cycles);
-    Moment result{done + card_.stall_factor * card_.shared_latency};
+    const double cycles = shared_cycles(step, in);
+    if (cycles != 0) done = shared_.serve(now, cycles);
+    Moment result{done + card_.stall_factor * (in.pipe == Pipe::kMufu ? kMufuLatency : card_.shared_latency)};
     if (!step.is_skipped && !in.only_computes()) act(warp, partition, step, in, done, result);
     if (in.writes >= 0) warp.scoreboards[in.writes].push_back(result);
     if (in.reads >= 0) warp.scoreboards[in.reads].push_back({done + kReadLatency});
     if (!step.is_repeated) wait_until(warp, step, {now + card_.stall_factor * std::max(in.stall, 1), kIssuing});
+    if (cycles != 0) wait_until(warp, step, {done - kSharedQueue, kQueuing});
   }
 
   void act(Warp& warp, int partition, const Step& step, const Instruction& in, double time, Moment& result) {
@@ -260,15 +277,16 @@ class Sm {
     }
   }
 
-  double use_dram(double time, double bytes) {
-    if (dram_.busy == 0) dram_.free = time;
-    return std::max(time, dram_.serve(time - kDramCredit, bytes / dram_rate_));
+  double through_l2(Unit& port, int sectors, double time) {
+    const auto bytes = static_cast<double>(sectors * kSectorBytes);
+    port.serve(time, bytes / card_.l2_rate);
+    return port.free = std::max(port.free, l2_.serve(time, bytes));
   }
 
   double through_dram(const Step& step, int sectors, double time) {
     const TensorTraffic& traffic = company_.tensors[step.tensor];
     const double bytes = sectors * traffic.read_misses * kSectorBytes;
-    const double arrival = (bytes > 1 ? use_dram(time, bytes) : time) + traffic.latency;
+    const double arrival = (bytes > 1 ? dram_.serve(time, bytes) : time) + traffic.latency;
     if (sectors >= kLeastCopySectors) {
       first_copy_ = std::min(first_copy_, time);
       last_copy_ = std::max(last_copy_, arrival - traffic.latency);
@@ -284,16 +302,17 @@ class Sm {
       arrival = std::max(time, slot.arrivals[earlier]);
     }
     if (sectors == 0) return arrival;
-    const double sent = in_port_.serve(time, static_cast<double>(sectors * kSectorBytes) / port_rate_);
+    const double sent = through_l2(in_port_, sectors, time);
     if (step.footprint.is_prefetched) return std::max(arrival, sent) + card_.l2_latency;
     return std::max({arrival, sent + company_.tensors[step.tensor].latency, through_dram(step, sectors, time)});
   }
 
   void store(const Step& step, double time) {
+    if (step.footprint.sectors == 0) return;
     const auto bytes = static_cast<double>(step.footprint.sectors * kSectorBytes);
-    end_ = std::max(end_, out_port_.serve(time, bytes / port_rate_));
+    end_ = std::max(end_, through_l2(out_port_, step.footprint.sectors, time));
     const double misses = company_.tensors[step.tensor].write_misses;
-    if (misses != 0) last_copy_ = std::max(last_copy_, use_dram(time, bytes * misses));
+    if (misses != 0) last_copy_ = std::max(last_copy_, dram_.serve(time, bytes * misses));
   }
 
   void signal(Slot& slot, const Step& step, const Moment& moment) {
@@ -334,10 +353,12 @@ class Sm {
 
   Timing summary() {
     const double generations = company_.generations;
-    Timing timing{.cycles = end_ / generations,
+    // Only the first generation starts with the SM idle.
+    const double later = generations == 1 ? end_ : (end_ - first_end_) / (generations - 1);
+    Timing timing{.cycles = (end_ + (company_.waves - generations) * later) / company_.waves,
                   .memory_idle = std::min(first_copy_, end_) + std::max(end_ - std::max(last_copy_, first_copy_), 0.0),
                   .shared = shared_.busy / generations,
-                  .l2_port = std::max(in_port_.busy, out_port_.busy) / generations};
+                  .l2_port = std::max({in_port_.busy, out_port_.busy, l2_.unit.busy}) / generations};
     for (int partition = 0; partition < kPartitions; ++partition) {
       timing.issue = std::max(timing.issue, schedulers_[partition].busy / generations);
       for (int at = 0; at < kPipes; ++at)
@@ -360,17 +381,18 @@ class Sm {
   std::vector<Role> roles_;
   std::vector<Slot> slots_;
   std::vector<Warp> warps_;
-  double port_rate_;
-  double dram_rate_;
+  Share l2_;
+  Share dram_;
   // Warps by their numbers, and engines by the complements of theirs.
   std::priority_queue<std::pair<double, int>, std::vector<std::pair<double, int>>, std::greater<>> ready_;
   std::array<std::deque<Job>, kTma + 1> jobs_;
   std::array<double, kTma + 1> engines_free_{};
   std::array<Unit, kPartitions> schedulers_;
   std::array<std::array<Unit, kPipes>, kPartitions> pipes_;
-  Unit shared_, in_port_, out_port_, dram_;
+  Unit shared_, in_port_, out_port_;
   double first_copy_ = INFINITY;
   double last_copy_ = 0;
+  double first_end_ = 0;  // of the first generation
   double end_ = 0;
 };
 

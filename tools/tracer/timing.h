@@ -16,7 +16,7 @@ struct Card {
   double dram_latency;
   double barrier_latency;
   double stall_factor;
-  double throttle;  // cycles that the power limit takes for each flop of an SM
+  double throttle;  // cycles that the power limit takes for each 16-bit flop of an SM
 };
 
 struct TensorTraffic {
@@ -29,6 +29,7 @@ struct TensorTraffic {
 struct Company {
   int resident;     // alike, on its SM
   int generations;  // that follow each other there
+  double waves;     // that those stand for
   double busy_sms;  // that share L2 and DRAM
   std::vector<TensorTraffic> tensors;
 };
