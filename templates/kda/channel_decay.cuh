@@ -170,12 +170,14 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
       ones_where(Square::column_of(0) <= Square::row_of(0), Square::column_of(1) <= Square::row_of(0));
   const Activator<Config, Tiles> activator(tiles);
   IntraChunk chunk;
+  OwnProducts own_products;
 #pragma unroll 1
   for (int column = 0; column < Config::kHeadDim; column += 16) {
     ChannelTile<Config, Tiles> tile{tiles, column, LogDecays::read<Config>(tiles, column, rate, existing),
                                     activator.keys(column)};
     if constexpr (Config::kOutputs) {
       tile.queries = activator.queries(column);
+      own_products.add(tile.queries, tile.keys);
       tile.queries.for_each([&](float query, int half, int) {
         chunk.query_squares[half] = fmaf(query, query, chunk.query_squares[half]);
       });
@@ -201,6 +203,7 @@ IntraChunk pairs_with_channel_decay(Tiles tiles, int tokens, float rate) {
 #pragma unroll
   for (int half = 0; Config::kOutputs && half < 2; ++half)
     chunk.query_squares[half] = sum_across<kQuadSize>(chunk.query_squares[half]);
+  if constexpr (Config::kOutputs) own_products.put_on_diagonal(chunk.query_pairs);
   return chunk;
 }
 

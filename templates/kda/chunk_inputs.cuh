@@ -203,18 +203,15 @@ class Activator {
       return to_accumulator<typename Config::Element>(fragment);
     } else {
       Square values = convolved(raw.tile, rows, column, first_weight);
-      // SiLU, with the scale folded in. The hardware's tanh would be quicker, but 1 + tanh cancels for negative inputs.
-      constexpr float kScale = HeadWeights<Config>::kTapScale;
-      values.for_each([](float& value, int, int) {
-        value *= fast_reciprocal(fmaf(fast_exp2(-kLog2E / kScale * value), kScale, kScale));
-      });
+      // The hardware's tanh would be quicker, but 1 + tanh cancels for negative inputs.
+      values.for_each([](float& value, int, int) { value = silu(value); });
       return values;
     }
   }
 
   // A depthwise convolution is a sum over the taps of (the tile, shifted by the tap) x (a diagonal matrix of weights).
   // The tensor cores do that exactly, in a quarter of the instructions that unpacking and multiplying would take. The
-  // depth of one MMA is two taps of eight channels. The result is times kTapScale.
+  // depth of one MMA is two taps of eight channels.
   template <class Tile>
   Square convolved(Tile tile, const u32 (&rows)[2], u32 column, int first_weight) const {
     Square sum{};

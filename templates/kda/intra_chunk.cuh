@@ -14,6 +14,30 @@ struct IntraChunk {
   float from_start[2] = {1, 1};  // d(start, t], unless Q and K have it
 };
 
+// Each token's q . k from operands that are not rounded. At a sequence's start or after a fast decay it is all of the
+// output, and where it nearly cancels, the output norm would magnify its error.
+class OwnProducts {
+ public:
+  void add(Square queries, Square keys) {
+    queries.for_each(
+        [&](float query, int half, int own) { sums_[half] = fmaf(query, keys.at(half, own), sums_[half]); });
+  }
+
+  void put_on_diagonal(Square& pairs) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = sum_across<kQuadSize>(sums_[half]);
+#pragma unroll
+      for (int own = 2 * half; own < 2 * half + 2; ++own) {
+        if (Square::column_of(own) == Square::row_of(half)) pairs.at(half, own) = sum;
+      }
+    }
+  }
+
+ private:
+  float sums_[2] = {};
+};
+
 // The entry on the diagonal in one of this lane's rows.
 inline float diagonal_of(Square& square, int half) {
   const int row = lane_index() / kQuadSize;
@@ -46,24 +70,28 @@ IntraChunk undecayed_pairs(Tiles tiles) {
   using Operands = Terms<Tiles::kTerms>;
   constexpr bool kAsTheyArrive = !kPreparesValues<Config> && Tiles::kTerms == 1;
   const Activator<Config, Tiles> activator(tiles);
-  const auto operand = [&](bool of_keys, int column) {
+  const auto operand = [&](bool of_keys, int column, Square& values) {
     Operands terms;
     if constexpr (kAsTheyArrive) {
       (of_keys ? tiles.raw_keys() : tiles.raw_queries()).load_left(terms.fragments[0], column);
     } else {
-      Square values = of_keys ? activator.keys(column) : activator.queries(column);
+      values = of_keys ? activator.keys(column) : activator.queries(column);
       terms = Operands::of(values);
     }
     return terms;
   };
   IntraChunk chunk;
   Square query_products{};
+  OwnProducts own_products;
 #pragma unroll(kAsTheyArrive ? 4 : 1)
   for (int column = 0; column < Config::kHeadDim; column += 16) {
-    const Operands keys = operand(true, column);
+    Square key_values;
+    const Operands keys = operand(true, column, key_values);
     if constexpr (Config::kOutputs) {
-      const Operands queries = operand(false, column);
+      Square query_values;
+      const Operands queries = operand(false, column, query_values);
       if constexpr (!kAsTheyArrive) {
+        own_products.add(query_values, key_values);
         __syncwarp();
         store_terms(queries, [&](int term) { return tiles.queries(term); }, column);
       }
@@ -79,6 +107,7 @@ IntraChunk undecayed_pairs(Tiles tiles) {
 #pragma unroll
   for (int half = 0; Config::kOutputs && half < 2; ++half)
     chunk.query_squares[half] = diagonal_of(query_products, half);
+  if constexpr (Config::kOutputs && !kAsTheyArrive) own_products.put_on_diagonal(chunk.query_pairs);
   return chunk;
 }
 

@@ -69,9 +69,6 @@ struct alignas(16) HeadWeights {
     u16 oldest_first[kConvTaps];
   };
 
-  // SiLU starts by halving, which bf16 has the range to do to the taps instead.
-  static constexpr float kTapScale = Config::Element::kIsBf16 ? 0.5F : 1;
-
   Taps taps[2 * Config::kHeadDim + Config::kValueDim];  // of q, k, then v
   float gate_bias[Config::kHeadDim];
   float norm_weight[Config::kValueDim];
@@ -113,10 +110,8 @@ struct alignas(16) HeadWeights {
     for_each_own<kThreads, kChannels * kConvTaps>([&](int index) {
       const int channel = index / kConvTaps;
       const int column = index % kConvTaps - (kConvTaps - Config::kConvWidth);
-      const u16 tap =
-          column < 0 ? 0 : read_constant<u16>(params.conv_weight.row(projection.first_channel + channel), column);
       taps[projection.first_weight + channel].oldest_first[index % kConvTaps] =
-          static_cast<u16>(Config::Element::pack(kTapScale * Config::Element::first(tap), 0));
+          column < 0 ? 0 : read_constant<u16>(params.conv_weight.row(projection.first_channel + channel), column);
     });
   }
 };

@@ -120,6 +120,8 @@ void produce(const HeadRun<Config>& run, int stage) {
 template <class Config, RingLayout kRing>
 bool await_last_load_of_first_chunk(int chunks) {
   using Ring = ChunkRing<Config, kRing>;
+  // The consumers take chunks in order. This warp has seen them end its own last one, so the last chunk's stage is at
+  // most one phase short, and its parity is not ambiguous.
   if (Ring::kWatchesForOvershoot || chunks < kRing.stages) {
     Ring::Tiles::in_stage((chunks - 1) % kRing.stages).empty().wait((chunks - 1) / kRing.stages % 2);
   }

@@ -180,6 +180,17 @@ TEST_F(KdaWork, PrefillIsOneLaunchOnTensorCoresThatMovesEverythingAboutOnce) {
   EXPECT_THAT(traffic_over_minimum(work, kPrompts), AllOf(Ge(1), Le(1.3)));
 }
 
+TEST_F(KdaWork, ValueHeadsThatShareKeysHaveABlockEachAndReadThemFromDramOnce) {
+  constexpr std::string_view kPrompts = "batch=2,q=256";
+  const Rig rig(kda_spec(kGatedDeltaLayer), {.sm_count = 8});
+  const sim::DramCounting counting;
+  const sim::Counters work = rig.check(kPrompts).counters.value();
+  EXPECT_EQ(work.launches, 1);
+  EXPECT_EQ(work.mma_blocks, 8);
+  EXPECT_LE(work.dram_read_bytes + work.dram_write_bytes,
+            1.05 * harness::useful_work(rig.spec(), parse_workload(kPrompts)).bytes);
+}
+
 TEST_F(KdaWork, DecodeIsOneLaunchThatMovesEachStateOnce) {
   const sim::Counters work = work_of("batch=16,q=1");
   EXPECT_EQ(work.launches, 1);
