@@ -33,7 +33,7 @@ constexpr double kDramBytesPerChannel = 6;
 
 // With no hint, a call of more tokens may hide a prompt that is worth two launches, even if they often find none.
 constexpr int64_t kMostTrustedTokens = 2048;
-// So may a shorter one, if its sequences are so short on average that some must be decodes.
+// So may a shorter one, if its lengths cannot be equal, or are so short on average that some must be decodes.
 constexpr int64_t kShortestTrustedAverage = 64;
 
 struct BatchSizes {
@@ -46,7 +46,9 @@ struct BatchSizes {
 
   // The longest sequence to be ready for.
   int64_t feared_longest() const {
-    const bool trusted = hint != 0 || (tokens <= kMostTrustedTokens && average() >= kShortestTrustedAverage);
+    const bool may_be_equal = tokens == average() * sequences;
+    const bool trusted =
+        hint != 0 || (may_be_equal && tokens <= kMostTrustedTokens && average() >= kShortestTrustedAverage);
     return trusted ? likely_longest() : std::max(tokens - sequences + 1, average());
   }
 

@@ -148,6 +148,8 @@ TEST(KdaPlan, SplitsOnlyWhereALongSequenceCouldLeaveSmsIdle) {
   EXPECT_TRUE(splits(16, 8192, 1, 0));
   EXPECT_TRUE(splits(16, 8192 + 63, 64, 0));
   EXPECT_TRUE(splits(16, 2048, 64, 0));
+  EXPECT_TRUE(splits(16, 1024 + 7, 8, 0));
+  EXPECT_FALSE(splits(16, 2048, 8, 0));
   EXPECT_FALSE(splits(16, 8192 + 63, 64, 256));
   EXPECT_FALSE(splits(16, 16384, 8, 2048));
   EXPECT_FALSE(splits(16, 4096, 4, 1024));  // since DRAM would bound the parts
