@@ -68,14 +68,14 @@ int slice_count(const KdaSpec& spec) {
 
 int sequence_blocks(const KdaSpec& spec) { return spec.num_v_heads * slice_count(spec); }
 
-// Slots fill the GPU once, unless joining so many parts would take longer than running one.
-int split_slots(const KdaSpec& spec, const Machine& machine, int64_t tokens) {
+// Seats fill the GPU once, unless joining so many parts would take longer than running one.
+int split_seats(const KdaSpec& spec, const Machine& machine, int64_t tokens) {
   const auto worth_joining = static_cast<int>(std::sqrt(2.0 * static_cast<double>(tokens) / kJoinCost));
   return std::min(machine.sm_count / sequence_blocks(spec), worth_joining);
 }
 
 // A split reads the keys, values and gates twice, and on all SMs at once.
-kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int slots) {
+kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int seats) {
   if (machine.choices.route == Route::kMultiKernel) return {};
   const double keys = 2.0 * spec.head_dim / spec.group_size();
   const double values = 2.0 * spec.v_head_dim;
@@ -84,7 +84,7 @@ kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int
   const double run_bytes = summary_bytes + keys + (spec.output_norm ? 2 : 1) * values;
   const double bytes_per_head = kDramBytesPerChannel *
                                 (spec.head_dim + kg::kda::slice_columns(spec.head_dim, spec.v_head_dim)) *
-                                machine.sm_count / slots / spec.num_v_heads;
+                                machine.sm_count / seats / spec.num_v_heads;
   const auto eighths = [&](double bytes) {
     return static_cast<int>(std::lround(8 * std::max(bytes / bytes_per_head, 1.0)));
   };
@@ -92,18 +92,18 @@ kg::kda::SplitCosts split_costs(const KdaSpec& spec, const Machine& machine, int
 }
 
 // Asks what the kernels will, of the longest sequence.
-bool split_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch, int slots) {
+bool split_pays(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch, int seats) {
   if (machine.choices.route == Route::kMultiKernel) return true;
   const auto longest = static_cast<int>(batch.feared_longest());
-  const auto own_slots = static_cast<int>((int64_t{longest} * slots + batch.tokens / 2) / batch.tokens);
-  const auto even_share = static_cast<int>(batch.tokens / slots);
-  return kg::kda::Parts::of(longest, own_slots, even_share, split_costs(spec, machine, slots)).count > 1;
+  const auto own_seats = static_cast<int>((int64_t{longest} * seats + batch.tokens / 2) / batch.tokens);
+  const auto even_share = static_cast<int>(batch.tokens / seats);
+  return kg::kda::Parts::of(longest, own_seats, even_share, split_costs(spec, machine, seats)).count > 1;
 }
 
-// Without a split, slots only start long sequences first. That matters if others would have to wait for an SM.
-int ordering_slots(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
-  const int slots = std::max(machine.sm_count / sequence_blocks(spec), 1);
-  return batch.sequences > slots && batch.may_be_uneven() ? slots : 0;
+// Without a split, seats only start long sequences first. That matters if others would have to wait for an SM.
+int ordering_seats(const KdaSpec& spec, const Machine& machine, const BatchSizes& batch) {
+  const int seats = std::max(machine.sm_count / sequence_blocks(spec), 1);
+  return batch.sequences > seats && batch.may_be_uneven() ? seats : 0;
 }
 
 // The fused kernel takes twice as long over a decode as DRAM would, so many of them are worth a launch of their own.
@@ -218,14 +218,14 @@ class Kda final : public Implementation {
       argument.params().longest_decode = kLongestDecode;
       block.launches.push_back(argument.launch_of(decode_, batch.sequences * spec.num_v_heads));
     }
-    int slots = usable_slots(machine, batch.tokens);
-    if (slots != 0 && split_pays(spec, machine, batch, slots)) {
-      add_split(block, machine, slots, argument);
+    int seats = usable_seats(machine, batch.tokens);
+    if (seats != 0 && split_pays(spec, machine, batch, seats)) {
+      add_split(block, machine, seats, argument);
     } else {
-      slots = argument.params().part_slots = ordering_slots(spec, machine, batch);
+      seats = argument.params().part_seats = ordering_seats(spec, machine, batch);
     }
     block.launches.push_back(
-        argument.audited_launch_of(fused_, (slots + batch.sequences) * sequence_blocks(spec), machine));
+        argument.audited_launch_of(fused_, (seats + batch.sequences) * sequence_blocks(spec), machine));
     if (finish_) {
       // As first_piece_number hands them out.
       const int64_t pieces = ceil_div<int64_t>(batch.tokens, kg::kda::kRoundTokens) + batch.sequences - 1;
@@ -235,7 +235,7 @@ class Kda final : public Implementation {
   }
 
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
-    return limits.sequences == 0 ? 0 : workspace_bytes(usable_slots(machine, limits.tokens));
+    return limits.sequences == 0 ? 0 : workspace_bytes(usable_seats(machine, limits.tokens));
   }
 
   SizeBucket bucket(const CallView& call) const override {
@@ -245,31 +245,31 @@ class Kda final : public Implementation {
 
  private:
   // 0 if no call of up to so many tokens can split a sequence.
-  int usable_slots(const Machine& machine, int64_t tokens) const {
+  int usable_seats(const Machine& machine, int64_t tokens) const {
     const Route route = machine.choices.route;
     if (!summarise_ || route == Route::kFused || (route == Route::kPlanned && tokens <= kFixedSplitCost)) return 0;
-    const int slots = split_slots(kernels_.spec, machine, tokens);
-    return slots > 1 ? slots : 0;
+    const int seats = split_seats(kernels_.spec, machine, tokens);
+    return seats > 1 ? seats : 0;
   }
 
-  std::uint64_t workspace_bytes(int64_t slots) const {
+  std::uint64_t workspace_bytes(int64_t seats) const {
     const KdaSpec& spec = kernels_.spec;
-    return slots * spec.num_v_heads * kg::kda::PartLayout{spec.head_dim, spec.v_head_dim}.bytes();
+    return seats * spec.num_v_heads * kg::kda::PartLayout{spec.head_dim, spec.v_head_dim}.bytes();
   }
 
-  void add_split(LaunchBlock& block, const Machine& machine, int slots, KdaArgument& argument) const {
+  void add_split(LaunchBlock& block, const Machine& machine, int seats, KdaArgument& argument) const {
     const KdaSpec& spec = kernels_.spec;
-    argument.params().part_slots = slots;
-    argument.params().split_costs = split_costs(spec, machine, slots);
+    argument.params().part_seats = seats;
+    argument.params().split_costs = split_costs(spec, machine, seats);
     argument.params().join_tiles = join_tiles(spec, machine);
     argument.bind_workspace(argument.params().parts, 0);
     const int64_t join_blocks = spec.num_v_heads * (spec.v_head_dim / kStateTileColumns / join_tiles(spec, machine));
-    const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, slots / 2);
+    const int64_t side_by_side = std::clamp<int64_t>(machine.sm_count / join_blocks, 1, seats / 2);
 
-    block.workspace_bytes = workspace_bytes(slots);
+    block.workspace_bytes = workspace_bytes(seats);
     block.launches.push_back(argument.launch_of(
         *summarise_,
-        int64_t{kg::kda::summary_entries(slots)} * spec.num_v_heads * (spec.v_head_dim / kernels_.summary_columns())));
+        int64_t{kg::kda::summary_entries(seats)} * spec.num_v_heads * (spec.v_head_dim / kernels_.summary_columns())));
     block.launches.push_back(argument.launch_of(join_, side_by_side * join_blocks));
   }
 

@@ -10,6 +10,7 @@
 namespace kg::kda {
 
 inline constexpr int kNoSlot = -1;
+inline constexpr int kNoSeat = -1;
 
 template <class Config>
 inline constexpr int kSlices = Config::kValueDim / slice_columns(Config::kHeadDim, Config::kValueDim);
@@ -18,14 +19,14 @@ template <class Config>
 inline constexpr PartLayout kPartLayout{Config::kHeadDim, Config::kValueDim};
 
 template <class Config>
-u64 part_address(const Params& params, int slot, int value_head) {
-  return params.parts + i64{slot * Config::kValueHeads + value_head} * kPartLayout<Config>.bytes();
+u64 part_address(const Params& params, int seat, int value_head) {
+  return params.parts + i64{seat * Config::kValueHeads + value_head} * kPartLayout<Config>.bytes();
 }
 
 // A part's start state has the type and layout of the others.
 template <class Config>
-Matrix part_start_state(const Params& params, int slot, int value_head) {
-  return {part_address<Config>(params, slot, value_head) + kPartLayout<Config>.start_state(),
+Matrix part_start_state(const Params& params, int seat, int value_head) {
+  return {part_address<Config>(params, seat, value_head) + kPartLayout<Config>.start_state(),
           (Config::kStateByValue ? Config::kHeadDim : Config::kValueDim) * Config::StateElement::kBytes};
 }
 
@@ -39,7 +40,7 @@ struct Sequence {
   bool resumes;             // or else starts from zeros, whatever the slot holds
   bool continues = false;   // earlier tokens of the sequence lie before first_token
   bool ends = true;         // no later ones follow, so the state is to be stored
-  int part_slot = kNoSlot;  // if kda_join has left the start state in the workspace
+  int part_seat = kNoSeat;  // if kda_join has left the start state in the workspace
 
   static Sequence read(const Params& params, int index) {
     const int first_token = read_offset(params.cu_seqlens, index, params.token_count);
@@ -55,10 +56,10 @@ struct Sequence {
             resumes, tokens.begin != 0,          tokens.end == length};
   }
 
-  bool has_start_state() const { return resumes || part_slot != kNoSlot; }
+  bool has_start_state() const { return resumes || part_seat != kNoSeat; }
   Matrix start_state(const Params& params, int value_head) const {
-    return part_slot == kNoSlot ? params.state.at(start_slot, value_head)
-                                : part_start_state<Config>(params, part_slot, value_head);
+    return part_seat == kNoSeat ? params.state.at(start_slot, value_head)
+                                : part_start_state<Config>(params, part_seat, value_head);
   }
 
   // Whether the chunked kernels have anything to do for it.

@@ -15,9 +15,9 @@ struct SummaryRows {
 
   u64 address;
 
-  static SummaryRows of(const Params& params, int slot, int value_head, int segment, int row_tile) {
+  static SummaryRows of(const Params& params, int seat, int value_head, int segment, int row_tile) {
     constexpr PartLayout kLayout = kPartLayout<Config>;
-    return {part_address<Config>(params, slot, value_head) + segment * kLayout.summary_bytes() +
+    return {part_address<Config>(params, seat, value_head) + segment * kLayout.summary_bytes() +
             row_tile * kLayout.row_tiles() * PartLayout::kTileBytes + lane_index() * kVecBytes};
   }
 
@@ -89,11 +89,11 @@ void join_sequence(const Params& params, const Placement<Config>& placement, int
   const int segments_per_part = placement.parts.second_segment(0, params.split_costs) != 0 ? 2 : 1;
   const int segments = (placement.parts.count - 1) * segments_per_part;
   const auto summary = [&](int segment) {
-    return Rows::of(params, placement.first_slot + (segment >> (segments_per_part - 1)), value_head,
+    return Rows::of(params, placement.first_seat + (segment >> (segments_per_part - 1)), value_head,
                     segment & (segments_per_part - 1), warp_index());
   };
   const auto start_part = [&](int part, int tile, Square& rows) {
-    for_each_stored<Config>(rows, part_start_state<Config>(params, placement.first_slot + part, value_head),
+    for_each_stored<Config>(rows, part_start_state<Config>(params, placement.first_seat + part, value_head),
                             first_tile + tile, [](float value, u64 at) { write_one<Stored>(at, value); });
   };
   Terms<2> next[Rows::kKeyTiles];
@@ -141,19 +141,19 @@ void join_sequence(const Params& params, const Placement<Config>& placement, int
   }
 }
 
-// A split sequence has an odd slot among its first two. If there are SMs to spare, several blocks share those out.
+// A split sequence has an odd seat among its first two. If there are SMs to spare, several blocks share those out.
 template <LayerConfig Config>
 void join(const Params& params) {
   const int slices = Config::kValueDim / 16 / params.join_tiles;
   const int first_tile = blockIdx.x % slices * params.join_tiles;
   const int value_head = blockIdx.x / slices % Config::kValueHeads;
-  const int pairs = params.part_slots / 2;
+  const int pairs = params.part_seats / 2;
   const int own_pairs = ceil_div<int>(pairs, gridDim.x / slices / Config::kValueHeads);
   const int first_pair = blockIdx.x / slices / Config::kValueHeads * own_pairs;
 #pragma unroll 1
   for (int pair = first_pair; pair < smaller(first_pair + own_pairs, pairs); ++pair) {
-    const auto placement = Placement<Config>::of_slot(params, 2 * pair + 1);
-    if (placement.parts.count < 2 || placement.first_slot / 2 != pair) continue;
+    const auto placement = Placement<Config>::of_seat(params, 2 * pair + 1);
+    if (placement.parts.count < 2 || placement.first_seat / 2 != pair) continue;
     join_sequence(params, placement, value_head, first_tile);
     pair += placement.parts.count / 2 - 1;
   }

@@ -25,7 +25,7 @@ struct StateTensor {
 // kernel decides alike.
 struct SplitCosts {
   int fixed;  // two launches, and filling and draining a block once more
-  // Of one token, in eighths, when every slot is busy and DRAM may set the pace.
+  // Of one token, in eighths, when every seat is busy and DRAM may set the pace.
   int run_eighths;
   int summary_eighths;
 };
@@ -48,14 +48,14 @@ struct Params {
   u64 cu_seqlens;
   u64 num_accepted;
   u64 has_state;  // 0 if every sequence has one
-  u64 parts;      // in the workspace, by slot and value head; 0 if no sequence may be split
+  u64 parts;      // in the workspace, by seat and value head; 0 if no sequence may be split
   Audit audit;
   SplitCosts split_costs;
   int sequence_count;
   int token_count;
   int slot_count;
   int draft_width;
-  int part_slots;  // of each value head, at the start of the grid
+  int part_seats;  // of each value head, at the start of the grid
   int join_tiles;  // of 16 value channels, in a block of kda_join
   u16 beta_is_fp32;
   u16 longest_decode;  // if kda_decode takes only the sequences up to this length, and leaves the rest; else 0

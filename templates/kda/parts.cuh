@@ -18,10 +18,10 @@ struct Parts {
   int count;
   int tokens;  // of each but the last; whole chunks
 
-  // Cuts a sequence into at most as many parts as it has slots, if that pays. `even_share` is the tokens that each slot
+  // Cuts a sequence into at most as many parts as it has seats, if that pays. `even_share` is the tokens that each seat
   // has to run anyway.
-  static constexpr Parts of(int length, int slots, int even_share, SplitCosts costs) {
-    const int most = smaller(slots, length / larger(costs.fixed / 4, kChunkTokens));
+  static constexpr Parts of(int length, int seats, int even_share, SplitCosts costs) {
+    const int most = smaller(seats, length / larger(costs.fixed / 4, kChunkTokens));
     if (most < 2) return {1, length};
     const int tokens = ceil_div(ceil_div(length, kChunkTokens), most) * kChunkTokens;
     const i64 eighths =
@@ -29,8 +29,8 @@ struct Parts {
     return costs.fixed + eighths / 8 < length ? Parts{ceil_div(length, tokens), tokens} : Parts{1, length};
   }
 
-  // The last part needs no summary, which would leave its slot idle. So where it pays, every other part has two
-  // *segments*, whose lengths pair up to the same sum for each slot. These are the tokens of the second.
+  // The last part needs no summary, which would leave its seat idle. So where it pays, every other part has two
+  // *segments*, whose lengths pair up to the same sum for each seat. These are the tokens of the second.
   constexpr int second_segment(int part, SplitCosts costs) const {
     const int step = tokens / count / kChunkTokens * kChunkTokens;
     return step > costs.fixed / 2 ? (part + 1) * step : 0;
@@ -44,9 +44,9 @@ struct Parts {
 };
 
 // The segments that kda_summarise may have for each value head.
-constexpr int summary_entries(int slots) { return 2 * slots - 2; }
+constexpr int summary_entries(int seats) { return 2 * seats - 2; }
 
-// The workspace has this for each slot and value head: two segments' summaries, then the part's start state.
+// The workspace has this for each seat and value head: two segments' summaries, then the part's start state.
 struct PartLayout {
   int head_dim;
   int value_dim;

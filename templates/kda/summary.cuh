@@ -71,8 +71,8 @@ class SummaryTile {
     }
   }
 
-  void store(const Params& params, int slot, int value_head, int slice_tile, int segment) {
-    const auto rows = SummaryRows<Config>::of(params, slot, value_head, segment, row_tile());
+  void store(const Params& params, int seat, int value_head, int slice_tile, int segment) {
+    const auto rows = SummaryRows<Config>::of(params, seat, value_head, segment, row_tile());
     if (slice_tile == 0 && first_value_tile() == 0) {
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; ++tile) rows.store(tile, Terms<2>::of(transition_, tile));
@@ -104,22 +104,22 @@ class SummaryTile {
   Accumulator<16, 16 * kValueTiles> from_zeros_{};
 };
 
-// A block has one segment. Those of the grid's first wave have a slot each: its part's first segment, or for the last
+// A block has one segment. Those of the grid's first wave have a seat each: its part's first segment, or for the last
 // part the longest second one. The other second segments follow, longest first, as the shortest of that wave end.
 template <ChunkedConfig Config>
 void summarise(const Params& params) {
   const auto [slice, value_head, entry] = BlockPlace<Config, Config::kValueDim / Config::kRing.chunk.columns>{};
-  const bool in_first_wave = entry < params.part_slots;
-  const int slot = in_first_wave ? entry : summary_entries(params.part_slots) - 1 - entry;
-  const auto placement = Placement<Config>::of_slot(params, slot);
-  const int own_part = slot - placement.first_slot;
+  const bool in_first_wave = entry < params.part_seats;
+  const int seat = in_first_wave ? entry : summary_entries(params.part_seats) - 1 - entry;
+  const auto placement = Placement<Config>::of_seat(params, seat);
+  const int own_part = seat - placement.first_seat;
   const int last_part = placement.parts.count - 1;
   const int part = smaller(own_part, last_part - 1);
   if (part < 0 || own_part > (in_first_wave ? last_part : last_part - 2)) return;
   const int segment = in_first_wave && part == own_part ? 0 : 1;
   auto tokens = placement.sequence.run_of(placement.parts.segment(part, segment, params.split_costs));
   if (tokens.length == 0) return;
-  tokens.part_slot = placement.first_slot + part;
+  tokens.part_seat = placement.first_seat + part;
 
   const auto run = run_in_shared_memory(params, tokens, value_head, slice);
   const auto consume = [&](auto ring) {
@@ -131,7 +131,7 @@ void summarise(const Params& params) {
       ring.release();
     }
     if (ring.was_precise_enough() && tile.has_this_warp())
-      tile.store(params, run.sequence.part_slot, run.value_head, run.first_column / 16, segment);
+      tile.store(params, run.sequence.part_seat, run.value_head, run.first_column / 16, segment);
   };
   run_chunks(run, consume, [] {});
 }
