@@ -66,7 +66,7 @@ def gather_package(binaries: Path, folder: Path, python_versions: Sequence[str])
 
 
 def is_packed(folder: Path) -> bool:
-    return all((folder / file).is_file() for file in (ENTRY, *BINARIES))
+    return all((folder / file).is_file() for file in (ENTRY, PROGRAM))
 
 
 def check_destination(destination: Path) -> None:

@@ -419,6 +419,7 @@ class Packing(InScratchFolder):
         size = pack.pack(BUILD, self.folder / "packed", None, python_versions=[])
         with self.assertRaisesRegex(CheckError, f"would hold {size:,} bytes"):
             pack.pack(BUILD, self.folder / "packed", None, python_versions=[], most_bytes=size)
+        (self.folder / "packed" / REFERENCE_PROBE).unlink()  # an older release packed fewer programs
         self.assertTrue(pack.is_packed(self.folder / "packed"))
         self.assertEqual(pack.pack(BUILD, self.folder / "packed", None, python_versions=[]), size)
         self.assertEqual(os.listdir(self.folder), ["packed"])
