@@ -74,9 +74,9 @@ struct RowSizes {
   int64_t scores;    // in whole sectors
   int64_t counters;  // a row has fewer joins than slices
 
-  RowSizes(const DsaIndexSpec& spec, int64_t capacity, int64_t row_blocks)
+  RowSizes(const DsaIndexSpec& spec, int64_t capacity, bool blocks_share_rows)
       : scores(4 * round_up<int64_t>(std::max(capacity, end_of_candidates(spec, capacity)), 16)),
-        counters(row_blocks == 1 ? 0 : 4 * slices_of(capacity)) {}
+        counters(blocks_share_rows ? 4 * slices_of(capacity) : 0) {}
 
   int64_t total() const { return scores + counters; }
 };
@@ -98,15 +98,16 @@ struct Pieces {
 };
 
 Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t tokens, int64_t capacity) {
-  const auto rows_within_budget = [&](int64_t row_blocks) {
-    return budget_of(spec) / RowSizes(spec, capacity, row_blocks).total();
+  const auto rows_within_budget = [&](bool blocks_share_rows) {
+    return budget_of(spec) / RowSizes(spec, capacity, blocks_share_rows).total();
   };
-  const int64_t most_rows = std::min(tokens, rows_within_budget(1));
+  const int64_t most_rows = std::min(tokens, rows_within_budget(/*blocks_share_rows=*/false));
   if (most_rows == 0) {
     refuse(
         "block_table: a row holds {} positions, so the scores of one token need {} MiB; "
         "narrow the table, or raise the spec's workspace_mib from {}",
-        capacity, ceil_div<int64_t>(RowSizes(spec, capacity, 1).total(), 1 << 20), spec.workspace_mib);
+        capacity, ceil_div<int64_t>(RowSizes(spec, capacity, /*blocks_share_rows=*/false).total(), 1 << 20),
+        spec.workspace_mib);
   }
   if (most_rows * kMostPieces < tokens) {
     refuse(
@@ -114,8 +115,9 @@ Pieces cut_into_pieces(const DsaIndexSpec& spec, const Machine& machine, int64_t
         "narrow the table, or raise the spec's workspace_mib",
         capacity, tokens, kMostPieces, spec.workspace_mib);
   }
-  const int64_t row_blocks = rows_within_budget(2) == 0 ? 1 : row_blocks_for(spec, machine, most_rows, capacity);
-  const int64_t count = ceil_div(tokens, rows_within_budget(row_blocks));
+  const int64_t row_blocks =
+      rows_within_budget(/*blocks_share_rows=*/true) == 0 ? 1 : row_blocks_for(spec, machine, most_rows, capacity);
+  const int64_t count = ceil_div(tokens, rows_within_budget(row_blocks > 1));
   return {ceil_div(tokens, count), row_blocks};
 }
 
@@ -191,7 +193,7 @@ class Indexer final : public Implementation {
     }
 
     const Pieces pieces = cut_into_pieces(spec_, machine, tokens, params.key_capacity);
-    const RowSizes sizes(spec_, params.key_capacity, pieces.row_blocks);
+    const RowSizes sizes(spec_, params.key_capacity, pieces.row_blocks > 1);
     argument.bind_scratch(sizes, pieces);
     LaunchBlock block{.workspace_bytes = static_cast<std::uint64_t>(pieces.rows * sizes.total())};
     for (int64_t first = 0; first < tokens; first += pieces.rows) {
@@ -218,7 +220,7 @@ class Indexer final : public Implementation {
   std::uint64_t workspace_bound(const Machine& machine, const CallLimits& limits) const override {
     const int64_t capacity = std::min(round_up<int64_t>(limits.kv_len, spec_.page_size), kMaxCount);
     if (capacity <= spec_.topk || limits.tokens == 0) return 0;
-    const int64_t row_bytes = RowSizes(spec_, capacity, row_blocks_for(spec_, machine, 1, capacity)).total();
+    const int64_t row_bytes = RowSizes(spec_, capacity, row_blocks_for(spec_, machine, 1, capacity) > 1).total();
     return limits.tokens > budget_of(spec_) / row_bytes ? budget_of(spec_) : limits.tokens * row_bytes;
   }
 
