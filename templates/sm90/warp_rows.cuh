@@ -6,10 +6,10 @@
 
 namespace kg {
 
-// Calls move(address in the tile, row's address, first column) for this lane's vectors of `count` rows from `first_row`
-// on. Both are multiples of 8. Lane n gives the address of row n.
-template <class Tile, class Move>
-void for_each_vec_of_rows(Tile tile, int first_row, int count, u64 own_row, Move move) {
+// Stores the first kWidth columns of `count` rows from `first_row` on. Both are multiples of 8. Lane n gives the
+// address of row n, or 0 to leave it out.
+template <int kWidth, class Tile>
+void store_rows(Tile tile, int first_row, int count, u64 own_row) {
   const int row = lane_index() / kPanelVecs;
   const int vec = lane_index() % kPanelVecs;
   auto cursor = tile.cursor(first_row + row, vec);
@@ -20,19 +20,12 @@ void for_each_vec_of_rows(Tile tile, int first_row, int count, u64 own_row, Move
       const u64 address = from_lane(own_row, eight + four + row);
 #pragma unroll
       for (int panel = 0; panel < ceil_div(Tile::kColumns, kPanelColumns); ++panel) {
-        move(cursor.step(four, panel * kPanelVecs), address, panel * kPanelColumns + vec * kVecColumns);
+        const int column = panel * kPanelColumns + vec * kVecColumns;
+        const Vec16 values = load_shared_vec(cursor.step(four, panel * kPanelVecs));
+        if (address != 0 && (kWidth == Tile::kColumns || column < kWidth)) store_global(address + 2 * column, values);
       }
     }
   }
-}
-
-// Leaves out rows at address 0.
-template <int kWidth, class Tile>
-void store_rows(Tile tile, int first_row, int count, u64 own_row) {
-  for_each_vec_of_rows(tile, first_row, count, own_row, [](u32 shared, u64 row, int column) {
-    const Vec16 values = load_shared_vec(shared);
-    if (row != 0 && (kWidth == Tile::kColumns || column < kWidth)) store_global(row + 2 * column, values);
-  });
 }
 
 // Each eight lanes give the rows' addresses of one 8 x 8 matrix.
