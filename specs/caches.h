@@ -29,6 +29,7 @@ struct Caches {
   std::optional<int> page_size;           // the tokens of an entry, if the operator counts them
   Retention retention;
   Convention convention;
+  std::int64_t checkpoint_tokens = 0;  // if a call can also keep a recurrent state after every so many tokens
 };
 
 }  // namespace kernelgen

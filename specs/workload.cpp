@@ -114,11 +114,14 @@ FreeSizes sizes_for(const MergeSpec& /*spec*/, const Workload& workload) {
   return {{"n", workload.sequences.size()}, {"T", workload.longest(&Sequence::q_len) + workload.padding_rows}};
 }
 
-// A speculative sequence has a state slot for each token of the longest draft.
+// A speculative sequence has a state slot for each token of the longest draft. Each checkpoint has one too.
 FreeSizes sizes_for(const KdaSpec& spec, const Workload& workload) {
   const int64_t sequences = std::ssize(workload.sequences);
-  const int64_t width = spec.speculative ? std::max<int64_t>(workload.longest(&Sequence::q_len), 1) : 1;
-  return {{"T", rows_of(workload)}, {"B", sequences}, {"S", width}, {"N", sequences * width + kSpare}};
+  const int64_t longest = workload.longest(&Sequence::q_len);
+  const int64_t width = spec.speculative ? std::max<int64_t>(longest, 1) : 1;
+  int64_t slots = sequences * width + kSpare;
+  for (const Sequence& sequence : workload.sequences) slots += spec.checkpoints_in(sequence.q_len);
+  return {{"T", rows_of(workload)}, {"B", sequences}, {"S", width}, {"C", spec.checkpoints_in(longest)}, {"N", slots}};
 }
 
 // kv_append and kv_gather.

@@ -1,6 +1,8 @@
 #include "specs/ops/kda.h"
 
+#include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "specs/spec_fields.h"
 #include "support/error.h"
@@ -9,6 +11,7 @@ namespace kernelgen {
 namespace {
 
 constexpr IntegerRange kStateSizes{.least = 32, .most = 256, .powers_of_two = true};
+constexpr IntegerRange kCheckpointIntervals{64, 1 << 30, 64};
 constexpr double kUsualLowerBound = -5;
 constexpr double kUsualNormEps = 1e-5;
 
@@ -24,26 +27,45 @@ float real_if(bool has_feature, const SpecFields& fields, std::string_view name,
   return 0;
 }
 
-// Two sequences that use one slot would race on it.
-class SlotOwners {
+// Sequences may share a slot only if all of them just read it. Otherwise they would race.
+class SlotUsers {
  public:
-  SlotOwners(const IndexTensor& indices, std::int64_t slots, bool speculative)
-      : indices_(indices), slots_(slots), speculative_(speculative) {}
+  explicit SlotUsers(std::int64_t slots) : slots_(slots) {}
 
-  void claim(std::int64_t sequence, std::int64_t column) {
-    const std::int64_t slot = indices_.at(sequence, column);
-    if (slot < 0) return;
-    const auto entry = [&] { return speculative_ ? formatted("{}, {}", sequence, column) : std::to_string(sequence); };
-    if (slot >= slots_) refuse("state_indices[{}] is {}, but state has {} slots", entry(), slot, slots_);
-    const std::int64_t owner = owners_.try_emplace(slot, sequence).first->second;
-    if (owner != sequence) refuse("state_indices[{}] is {}, but sequence {} uses that slot too", entry(), slot, owner);
-  }
+  // `column` is left out for a tensor of one dimension.
+  struct Entry {
+    const IndexTensor& indices;
+    std::int64_t sequence;
+    std::optional<std::int64_t> column;
+
+    std::int64_t slot() const { return indices.at(sequence, column.value_or(0)); }
+    [[noreturn]] void refuse_because(std::string_view why) const {
+      refuse("{}[{}{}] is {}, but {}", indices.name(), sequence, column ? formatted(", {}", *column) : "", slot(), why);
+    }
+  };
+
+  // A sequence reads before it writes, and sequences come in order.
+  void read(const Entry& entry) { use(entry, false); }
+  // Returns whether the sequence has written the slot already.
+  bool write(const Entry& entry) { return entry.slot() >= 0 && std::exchange(use(entry, true).writes, true); }
 
  private:
-  const IndexTensor& indices_;
+  struct FirstUser {
+    std::int64_t sequence;
+    bool writes = false;
+  };
+
+  FirstUser& use(const Entry& entry, bool writes) {
+    if (entry.slot() >= slots_) entry.refuse_because(formatted("state has {} slots", slots_));
+    FirstUser& first = users_.try_emplace(entry.slot(), FirstUser{entry.sequence}).first->second;
+    if (first.sequence != entry.sequence && (writes || first.writes)) {
+      entry.refuse_because(formatted("sequence {} uses that slot too", first.sequence));
+    }
+    return first;
+  }
+
   std::int64_t slots_;
-  bool speculative_;
-  std::unordered_map<std::int64_t, std::int64_t> owners_;
+  std::unordered_map<std::int64_t, FirstUser> users_;
 };
 
 // Returns the column of state_indices that the sequence starts from. If the slot there is negative, it is padding,
@@ -62,6 +84,16 @@ std::int64_t check_draft(const HostMetadata& metadata, std::int64_t sequence, st
     refuse("num_accepted[{}] is {}, but must be from 1 to {}, the width of state_indices", sequence, accepted, width);
   }
   return start;
+}
+
+// A kernel may go back to the start state after it has passed a checkpoint, so none may replace that.
+void check_checkpoints(const IndexTensor& indices, std::int64_t reached, const SlotUsers::Entry& start,
+                       SlotUsers& users) {
+  for (std::int64_t column = 0; column < std::min(reached, indices.size(1)); ++column) {
+    const SlotUsers::Entry checkpoint{indices, start.sequence, column};
+    if (checkpoint.slot() == start.slot()) checkpoint.refuse_because("the sequence starts from that slot");
+    if (users.write(checkpoint)) checkpoint.refuse_because("the sequence writes that slot twice");
+  }
 }
 
 }  // namespace
@@ -87,7 +119,8 @@ FieldTable KdaSpec::field_table() {
           {"conv_width", IntegerRange{2, 4}, NoDefault{}, "Taps of the causal convolution of q, k and v."},
           {"output_norm", Choices{"sigmoid", "silu"}, NoDefault{}, "An RMS norm, gated by this function of z."},
           {"norm_eps", RealRange{.least = 0, .objection = "cannot be negative"}, kUsualNormEps, "Of the output norm."},
-          {"speculative", Boolean{}, false, "Keeps each token's state."}};
+          {"speculative", Boolean{}, false, "Keeps each token's state."},
+          {"checkpoint_tokens", kCheckpointIntervals, NoDefault{}, "Keeps the state after every so many tokens."}};
 }
 
 KdaSpec KdaSpec::read(const SpecFields& fields) {
@@ -104,7 +137,8 @@ KdaSpec KdaSpec::read(const SpecFields& fields) {
                .decay_by_head = fields.get<Choice>("decay").name == "head",
                .beta = static_cast<Beta>(fields.get<Choice>("beta").position),
                .conv_width = fields.find<int>("conv_width"),
-               .speculative = fields.get<bool>("speculative")};
+               .speculative = fields.get<bool>("speculative"),
+               .checkpoint_tokens = fields.find<int>("checkpoint_tokens")};
   if (const auto norm = fields.find<Choice>("output_norm")) spec.output_norm = static_cast<OutputNorm>(norm->position);
   spec.lower_bound =
       real_if(spec.gate == Gate::kBounded, fields, "lower_bound", kUsualLowerBound, R"("gate": "bounded")");
@@ -112,6 +146,9 @@ KdaSpec KdaSpec::read(const SpecFields& fields) {
   if (spec.num_v_heads % spec.num_heads != 0) {
     fields.refuse_spec(formatted("\"num_v_heads\" is {}, but must be a multiple of \"num_heads\", which is {}",
                                  spec.num_v_heads, spec.num_heads));
+  }
+  if (spec.speculative && spec.checkpoint_tokens) {
+    fields.refuse_spec(R"("checkpoint_tokens" does not go with "speculative", which keeps every token's state)");
   }
   return spec;
 }
@@ -143,7 +180,15 @@ Signature KdaSpec::signature() const {
   tensors.push_back({"cu_seqlens", kMetadata, DType::kInt32, {Extent::free("B", 1)}});
   tensors.push_back({"state_indices", kMetadata, DType::kInt32,
                      speculative ? Extents{sequences, Extent::free("S")} : Extents{sequences}});
-  if (speculative) tensors.push_back({"num_accepted", kMetadata, DType::kInt32, {sequences}});
+  if (speculative) {
+    tensors.push_back({"num_accepted", kMetadata, DType::kInt32, {sequences}});
+  } else {
+    tensors.push_back(
+        {.name = "write_indices", .role = kMetadata, .dtype = DType::kInt32, .extents = {sequences}, .optional = true});
+  }
+  if (checkpoint_tokens) {
+    tensors.push_back({"checkpoint_indices", kMetadata, DType::kInt32, {sequences, Extent::free("C")}});
+  }
   tensors.push_back(
       {.name = "has_state", .role = kInput, .dtype = DType::kBool, .extents = {sequences}, .optional = true});
   if (conv_width) {
@@ -169,14 +214,19 @@ void KdaSpec::check_metadata(const HostMetadata& metadata) const {
   metadata.check_offsets("cu_seqlens", "q");
   const IndexTensor offsets = metadata["cu_seqlens"];
   const IndexTensor indices = metadata["state_indices"];
-  SlotOwners owners(indices, metadata.call()["state"].sizes[0], speculative);
+  const bool has_write_indices = !speculative && metadata.call()["write_indices"].given();
+  const IndexTensor written = metadata[has_write_indices ? "write_indices" : "state_indices"];
+  SlotUsers users(metadata.call()["state"].sizes[0]);
   for (std::int64_t sequence = 0; sequence < indices.size(); ++sequence) {
     const std::int64_t length = offsets.at(sequence + 1) - offsets.at(sequence);
     if (length == 0) continue;
-    const std::int64_t start = speculative ? check_draft(metadata, sequence, length) : 0;
-    if (indices.at(sequence, start) < 0) continue;
-    owners.claim(sequence, start);
-    for (std::int64_t token = 0; speculative && token < length; ++token) owners.claim(sequence, token);
+    SlotUsers::Entry start{indices, sequence};
+    if (speculative) start.column = check_draft(metadata, sequence, length);
+    if (start.slot() < 0) continue;
+    users.read(start);
+    if (!speculative) users.write({written, sequence});
+    for (std::int64_t token = 0; speculative && token < length; ++token) users.write({written, sequence, token});
+    if (checkpoint_tokens) check_checkpoints(metadata["checkpoint_indices"], checkpoints_in(length), start, users);
   }
 }
 

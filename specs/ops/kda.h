@@ -36,6 +36,7 @@ struct KdaSpec {
   std::optional<OutputNorm> output_norm;
   float norm_eps;  // 0 without an output norm
   bool speculative;
+  std::optional<int> checkpoint_tokens;
 
   static FieldTable field_table();
   static KdaSpec read(const SpecFields& fields);
@@ -43,11 +44,13 @@ struct KdaSpec {
   // The value heads that share a query and key head.
   int group_size() const { return num_v_heads / num_heads; }
   int conv_channels() const { return 2 * num_heads * head_dim + num_v_heads * v_head_dim; }
+  std::int64_t checkpoints_in(std::int64_t tokens) const { return checkpoint_tokens ? tokens / *checkpoint_tokens : 0; }
 
   Signature signature() const;
   void check_metadata(const HostMetadata& metadata) const;
   Caches caches() const {
-    Caches states{{"state"}, std::nullopt, {.recurrent = true}, {"state_layout", state_by_value}};
+    Caches states{
+        {"state"}, std::nullopt, {.recurrent = true}, {"state_layout", state_by_value}, checkpoint_tokens.value_or(0)};
     if (conv_width) states.tensors.emplace_back("conv_state");
     return states;
   }
