@@ -13,6 +13,11 @@ struct Retention {
   bool recurrent = false;   // a sequence has one entry, a state that each step overwrites
   std::int64_t window = 0;  // or else only this many of its last tokens are read
 
+  // The first position that the token after `length` others sees.
+  std::int64_t first_read(std::int64_t length) const {
+    return window == 0 || length < window ? 0 : length - window + 1;
+  }
+
   bool operator==(const Retention&) const = default;
 };
 

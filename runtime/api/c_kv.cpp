@@ -32,11 +32,21 @@ constexpr std::size_t kFirstSize<kernelgen_kv_cache_options> =
     offsetof(kernelgen_kv_cache_options, rewind_margin) + sizeof(std::int64_t);
 template <>
 constexpr std::size_t kFirstSize<kernelgen_kv_step> = offsetof(kernelgen_kv_step, flags) + sizeof(std::uint64_t);
+template <>
+constexpr std::size_t kFirstSize<kernelgen_kv_prompt> = offsetof(kernelgen_kv_prompt, salt_bytes) + sizeof(std::size_t);
 
 namespace {
 
-kv::Layer read_layer(const kernelgen_kv_layer* given, std::int64_t page_size, const std::string& origin) {
+kv::Layer read_layer(const kernelgen_kv_layer* given, const std::vector<kv::Layer>& earlier, std::int64_t page_size) {
+  const std::string origin = formatted("layers[{}]", earlier.size());
   const kernelgen_kv_layer layer = read_versioned(given, origin);
+  if (layer.kind == KERNELGEN_KV_SHARED) {
+    if (layer.op != nullptr || layer.indexer != nullptr || layer.tensor_count != 0 || layer.window != 0) {
+      refuse("{}: is shared, so all but its source must be left zero", origin);
+    }
+    return kv::shared_layer(earlier, layer.source, origin);
+  }
+  if (layer.source != 0) refuse("{}: has a source, but its kind is not KERNELGEN_KV_SHARED", origin);
   if (layer.op == nullptr && layer.indexer != nullptr) refuse("{}: has an indexer, but no op", origin);
   if (layer.op == nullptr) return kv::layer_of(layer, origin);
   if (layer.tensors != nullptr || layer.tensor_count != 0 || layer.kind != 0 || layer.window != 0) {
@@ -53,8 +63,7 @@ std::vector<kv::Layer> read_layers(const kernelgen_kv_pool_options& options) {
   for (std::size_t index = 0; index < options.layer_count; ++index) {
     const std::size_t stride = checked_struct_size(options.layers, "layers");
     const std::byte* given = reinterpret_cast<const std::byte*>(options.layers) + index * stride;
-    layers.push_back(read_layer(reinterpret_cast<const kernelgen_kv_layer*>(given), options.page_size,
-                                formatted("layers[{}]", index)));
+    layers.push_back(read_layer(reinterpret_cast<const kernelgen_kv_layer*>(given), layers, options.page_size));
   }
   return layers;
 }
@@ -82,11 +91,18 @@ void destroy(Handle* handle, void* const* streams, std::size_t count) {
   delete handle;
 }
 
-void list_views(const kv::NamedViews& views, kernelgen_kv_view_callback each, void* user_data) {
-  for (const auto& [name, view] : views) {
-    required(each, "each")(user_data, name.c_str(), view.get(),
-                           reinterpret_cast<const kernelgen_kv_view*>(&view.origin()));
-  }
+void report_view(const char* name, const kv::View& view, kernelgen_kv_view_callback each, void* user_data) {
+  required(each, "each")(user_data, name, view.get(), reinterpret_cast<const kernelgen_kv_view*>(&view.origin()));
+}
+
+void list_views(std::span<const kv::View* const> views, kernelgen_kv_view_callback each, void* user_data) {
+  for (const kv::View* view : views) report_view(view->origin().name.c_str(), *view, each, user_data);
+}
+
+kernelgen_kv_step read_step(const kernelgen_kv_step* step) {
+  const kernelgen_kv_step given = read_versioned(step, "step");
+  if (given.extension_count != 0) required(given.extensions, "step.extensions");
+  return given;
 }
 
 // Gives the pool that the call works on, or null. A mix of devices is left for the launch to refuse.
@@ -143,8 +159,9 @@ void kernelgen_kv_pool_destroy_on_streams(kernelgen_kv_pool* pool, void* const* 
 
 kernelgen_status kernelgen_kv_pool_tensor(kernelgen_kv_pool* pool, int32_t layer, const char* name,
                                           const kernelgen_tensor** tensor) {
-  return guarded_result(tensor, "tensor",
-                        [&] { return kv::find_view(pool_of(pool).tensors(layer), layer, required(name, "name")); });
+  return guarded_result(tensor, "tensor", [&] {
+    return kv::find_view(listed(pool_of(pool).tensors(layer)), layer, required(name, "name"));
+  });
 }
 
 kernelgen_status kernelgen_kv_pool_group(kernelgen_kv_pool* pool, int32_t layer, int32_t* group) {
@@ -186,6 +203,10 @@ kernelgen_status kernelgen_kv_pool_trim(kernelgen_kv_pool* pool, void* stream) {
   return guarded([&] { pool_of(pool).trim(static_cast<CUstream>(stream)); });
 }
 
+kernelgen_status kernelgen_kv_pool_evict(kernelgen_kv_pool* pool) {
+  return guarded([&] { pool_of(pool).evict_all(); });
+}
+
 kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, int32_t group, kernelgen_kv_usage* usage) {
   return guarded([&] { write_versioned(usage, pool_of(pool).usage(group), "usage"); });
 }
@@ -207,7 +228,22 @@ void kernelgen_kv_cache_destroy_on_streams(kernelgen_kv_cache* cache, void* cons
 }
 
 kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence) {
-  return guarded_result(sequence, "sequence", [&] { return cache_of(cache).add(); });
+  return guarded_result(sequence, "sequence", [&] { return cache_of(cache).add({}, {}); });
+}
+
+kernelgen_status kernelgen_kv_cache_add_prompt(kernelgen_kv_cache* cache, const kernelgen_kv_prompt* prompt,
+                                               int64_t* sequence) {
+  return guarded_result(sequence, "sequence", [&] {
+    const kernelgen_kv_prompt given = read_versioned(prompt, "prompt");
+    const std::span salt = array_of(static_cast<const char*>(given.salt), given.salt_bytes, "prompt.salt");
+    return cache_of(cache).add(array_of(given.token_ids, given.token_count, "prompt.token_ids"),
+                               {salt.data(), salt.size()});
+  });
+}
+
+kernelgen_status kernelgen_kv_cache_set_tokens(kernelgen_kv_cache* cache, int64_t sequence, int64_t start,
+                                               const int32_t* token_ids, size_t count) {
+  return guarded([&] { cache_of(cache).set_tokens(sequence, start, array_of(token_ids, count, "token_ids")); });
 }
 
 kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache* cache, int64_t sequence, int64_t* length) {
@@ -230,16 +266,21 @@ kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache) {
   return guarded([&] { cache_of(cache).clear(); });
 }
 
+kernelgen_status kernelgen_kv_cache_fits(kernelgen_kv_cache* cache, const kernelgen_kv_step* step, int* fits) {
+  return guarded_result(fits, "fits", [&] { return cache_of(cache).fits(read_step(step)) ? 1 : 0; });
+}
+
 kernelgen_status kernelgen_kv_cache_begin(kernelgen_kv_cache* cache, const kernelgen_kv_step* step) {
-  return guarded([&] {
-    const kernelgen_kv_step given = read_versioned(step, "step");
-    if (given.extension_count != 0) required(given.extensions, "step.extensions");
-    cache_of(cache).begin(given);
-  });
+  return guarded([&] { cache_of(cache).begin(read_step(step)); });
 }
 
 kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache* cache) {
-  return guarded([&] { cache_of(cache).commit(); });
+  return kernelgen_kv_cache_commit_kept(cache, nullptr, 0, nullptr);
+}
+
+kernelgen_status kernelgen_kv_cache_commit_kept(kernelgen_kv_cache* cache, const kernelgen_kv_kept* kept, size_t count,
+                                                void* stream) {
+  return guarded([&] { cache_of(cache).commit(array_of(kept, count, "kept"), static_cast<CUstream>(stream)); });
 }
 
 kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache) {
@@ -248,17 +289,28 @@ kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache) {
 
 kernelgen_status kernelgen_kv_cache_tensor(kernelgen_kv_cache* cache, int32_t layer, const char* name,
                                            const kernelgen_tensor** tensor) {
-  return guarded_result(tensor, "tensor", [&] { return cache_of(cache).tensor(layer, required(name, "name")); });
+  return guarded_result(tensor, "tensor",
+                        [&] { return kv::find_view(cache_of(cache).views(layer), layer, required(name, "name")); });
 }
 
 kernelgen_status kernelgen_kv_pool_views(kernelgen_kv_pool* pool, int32_t layer, kernelgen_kv_view_callback each,
                                          void* user_data) {
-  return guarded([&] { list_views(pool_of(pool).tensors(layer), each, user_data); });
+  return guarded([&] { list_views(listed(pool_of(pool).tensors(layer)), each, user_data); });
 }
 
 kernelgen_status kernelgen_kv_cache_views(kernelgen_kv_cache* cache, int32_t layer, kernelgen_kv_view_callback each,
                                           void* user_data) {
-  return guarded([&] { list_views(cache_of(cache).step_tensors(layer), each, user_data); });
+  return guarded([&] { list_views(cache_of(cache).step_tensors().views(layer), each, user_data); });
+}
+
+kernelgen_status kernelgen_kv_cache_arguments(kernelgen_kv_cache* cache, int32_t layer, const kernelgen_operator* op,
+                                              kernelgen_kv_view_callback each, void* user_data) {
+  return guarded([&] {
+    const Spec& spec = required(op, "op")->loaded->spec();
+    for (const auto& [name, view] : kv::layer_arguments(spec, cache_of(cache).views(layer))) {
+      report_view(name, *view, each, user_data);
+    }
+  });
 }
 
 kernelgen_status kernelgen_kv_launch(kernelgen_operator* op, const kernelgen_call* call,

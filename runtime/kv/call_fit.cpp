@@ -1,5 +1,7 @@
 #include "runtime/kv/call_fit.h"
 
+#include <algorithm>
+
 #include "runtime/kv/step_tensors.h"
 
 namespace kernelgen::kv {
@@ -26,13 +28,13 @@ class Fit {
       check_memory(argument);
     } else if (origin.role == Role::kOffsets && (name == "cu_seqlens_q" || name == "cu_seqlens")) {
       check_rows(*origin.step);
+    } else if (origin.role == Role::kStates && name == "state_indices") {
+      check_states(origin);
     } else if (name != origin.name) {
       // An expression's input, or cu_seqlens_k, may be any tensor of the step.
       if (origin.step->has_tensor(name)) refuse("{}: is given the step's {}", name, origin.name);
     } else if (origin.role == Role::kPages) {
       check_paging(origin);
-    } else if (origin.role == Role::kStates) {
-      check_fresh_states(*origin.step);
     }
   }
 
@@ -78,6 +80,9 @@ class Fit {
       refuse("{}: counts pages of {} tokens, but the operator's page_size is {}", origin.name, origin.pool->page_size(),
              *caches.page_size);
     }
+    if (origin.name == "block_table" && origin.step->has_tree() && !caches.tensors.empty() && !takes("tree_mask")) {
+      refuse("tree_mask: is missing, so the drafts of the step's trees would see other branches");
+    }
     const Retention& kept = origin.pool->retention(origin.group);
     if (kept.window == 0 || caches.tensors.empty() || origin.name != "block_table") return;
     const std::int64_t window = caches.retention.window;
@@ -103,9 +108,26 @@ class Fit {
     }
   }
 
-  void check_fresh_states(const StepTensors& step) const {
-    if (!step.starts_a_sequence() || tensor_named(call_, "has_state") != nullptr) return;
-    refuse("has_state: is missing, so a sequence that starts in this step would continue from its slot's old state");
+  bool takes(std::string_view name) const { return tensor_named(call_, name) != nullptr; }
+
+  void check_states(const Origin& origin) const {
+    const StepTensors& step = *origin.step;
+    if (step.starts_a_sequence() && !takes("has_state")) {
+      refuse("has_state: is missing, so a sequence that starts in this step would continue from its slot's old state");
+    }
+    if (step.writes().drafts != (origin.name == "draft_indices")) {
+      refuse("state_indices: is given the step's {}, but {}", origin.name,
+             step.writes().drafts ? "a step of drafts needs a speculative operator with draft_indices"
+                                  : "this is no step of drafts");
+    }
+    if (step.writes().drafts) return;
+    if (step.writes().write_indices && !takes("write_indices")) {
+      refuse("write_indices: is missing, but the cache was created with write_indices, and so copies no state");
+    }
+    if (spec_.caches.checkpoint_tokens != origin.pool->checkpoint_tokens()) {
+      refuse("state_indices: belongs to layers with a checkpoint_tokens of {}, but the operator's is {}",
+             origin.pool->checkpoint_tokens(), spec_.caches.checkpoint_tokens);
+    }
   }
 
   const Spec& spec_;
@@ -117,6 +139,18 @@ class Fit {
 };
 
 }  // namespace
+
+std::vector<LayerArgument> layer_arguments(const Spec& spec, std::span<const View* const> views) {
+  const bool speculative = find_tensor(spec.signature, "num_accepted") >= 0;
+  std::vector<LayerArgument> arguments;
+  for (const TensorSignature& tensor : spec.signature) {
+    const std::string_view own_name = tensor.name;
+    const std::string_view name = speculative && own_name == "state_indices" ? "draft_indices" : own_name;
+    const auto found = std::ranges::find_if(views, [&](const View* view) { return view->origin().name == name; });
+    if (found != views.end()) arguments.push_back({tensor.name.c_str(), *found});
+  }
+  return arguments;
+}
 
 void check_fit(const Spec& spec, const kernelgen_call& call, std::span<const PooledArgument> pooled) {
   Fit fit(spec, call);

@@ -3,6 +3,7 @@
 #include <kernelgen/kernelgen.h>
 
 #include <span>
+#include <vector>
 
 #include "runtime/kv/tensors.h"
 #include "specs/spec.h"
@@ -14,6 +15,14 @@ struct PooledArgument {
   int position;  // in the signature
   const Origin* origin;
 };
+
+struct LayerArgument {
+  const char* name;  // the operator's
+  const View* view;
+};
+
+// Those of a layer's tensors that the operator takes.
+std::vector<LayerArgument> layer_arguments(const Spec& spec, std::span<const View* const> views);
 
 // Refuses a call whose tensors do not belong together, or whose operator or rows do not fit their layer and step.
 // Their shapes would pass in all these cases.

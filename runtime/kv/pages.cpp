@@ -70,7 +70,10 @@ std::int64_t PageMemory::missing_slabs(const Choice& choice) const {
 
 void PageMemory::add_user(Page page, int change) {
   const auto [first, end] = slabs_of(page);
-  for (std::int64_t slab = first; slab < end; ++slab) users_[slab] += change;
+  for (std::int64_t slab = first; slab < end; ++slab) {
+    if (users_[slab] == 0 || users_[slab] + change == 0) used_slabs_ += change;
+    users_[slab] += change;
+  }
 }
 
 void PageMemory::take(std::span<const Page> pages) {

@@ -31,6 +31,7 @@ class PageMemory {
 
   CUdeviceptr address() const { return range_.address(); }
   std::int64_t backed_slabs() const { return backed_slabs_; }
+  std::int64_t used_slabs() const { return used_slabs_; }
   std::int64_t free_backed_pages() const { return std::ssize(free_); }
 
   // The lowest of the free backed pages, of which there must be enough.
@@ -67,6 +68,7 @@ class PageMemory {
   std::vector<std::int32_t> users_;  // of each slab: the used pages that touch it
   std::vector<bool> backed_;
   std::int64_t backed_slabs_ = 0;
+  std::int64_t used_slabs_ = 0;
   std::set<Page> free_;  // the backed ones only
   MappedRange range_;
 };

@@ -75,12 +75,14 @@ class StepArray {
   }
 
   std::int64_t first_line() const { return first_line_; }
+  std::int64_t size() const { return size_; }
 
   void restart() {
     std::fill_n(values_.begin(), size_, padding_);
     size_ = 0;
   }
   void push(std::int64_t value) { values_[size_++] = static_cast<Value>(value); }
+  void skip_to(std::int64_t index) { size_ = index; }
   void pad_with(Value padding) {
     if (padding == padding_) return;
     std::fill(values_.begin() + size_, values_.end(), padding_ = padding);

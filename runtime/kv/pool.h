@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/kv/pages.h"
+#include "runtime/kv/prefix_tree.h"
 #include "runtime/kv/streams.h"
 #include "runtime/kv/tensors.h"
 #include "runtime/launch/engine.h"
@@ -18,7 +19,7 @@
 
 namespace kernelgen::kv {
 
-// What stands behind a kernelgen_kv_pool. Thread-safe.
+// What stands behind a kernelgen_kv_pool. Thread-safe. How it finds room for pages is in pool_room.cpp.
 //
 // A group has one range of addresses, and a page holds that page of all its layers, side by side. So the driver's
 // granularity is paid once a group, not once a layer, and a page is copied in one piece.
@@ -35,9 +36,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::int64_t page_size() const { return page_size_; }
   int group_count() const { return static_cast<int>(groups_.size()); }
   const Retention& retention(int group) const { return groups_[group].retention; }
+  std::optional<int> recurrent_group() const { return recurrent_group_; }
+  // How far apart the recurrent layers write checkpoints, or 0.
+  std::int64_t checkpoint_tokens() const { return checkpoint_tokens_; }
 
-  int group_of(int layer) const;
-  const NamedViews& tensors(int layer) const;
+  int layer_count() const { return static_cast<int>(layers_.size()); }
+  int group_of(int layer) const { return checked_layer(layer).group; }
+  // Whether its tensors are those of an earlier layer.
+  bool is_shared(int layer) const { return checked_layer(layer).owner != layer; }
+  const NamedViews& tensors(int layer) const { return layers_[checked_layer(layer).owner].tensors; }
 
   // Whether this process is a forked child of the one that made the pool. Nothing else may be called then.
   bool is_inherited() const { return process_generation() != generation_; }
@@ -48,8 +55,11 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // From now on another library may touch any page, on streams that the pool is not told of.
   void note_view() { has_views_ = true; }
 
-  // counts[g] pages of each group g, or none at all. The caller has called use_stream().
+  // counts[g] pages of each group g, or none at all. It evicts only if the budget has no room. The caller has called
+  // use_stream().
   std::vector<std::vector<Page>> take(std::span<const std::int64_t> counts, Holder holder, CUstream stream);
+  // Whether the budget has room for them, once cached pages are evicted.
+  bool can_take(std::span<const std::int64_t> counts);
   std::vector<Page> allocate(int group, std::int64_t count, CUstream stream);
   void share(int group, std::span<const Page> pages, Holder holder);
   void release(int group, std::span<const Page> pages, Holder holder);
@@ -57,8 +67,18 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void trim(CUstream stream);
   // Gives all idle slabs back to the device, and says whether there were any.
   bool give_up_idle_slabs();
+  // Being cached counts as one, so that a cached page is copied on write.
   std::int64_t references(int group, Page page) const;
   kernelgen_kv_usage usage(int group) const;
+
+  // Matches all of a prompt but its last token, and takes a cache's reference to each page of the match.
+  PrefixTree::Match take_prefix(std::string_view salt, std::span<const Token> prompt, std::int64_t rewind_margin);
+  template <class Action>
+  void with_prefixes(Action action) {
+    const std::lock_guard lock(mutex_);
+    action(*prefixes_);
+  }
+  void evict_all();
 
  private:
   struct Group {
@@ -70,18 +90,37 @@ class Pool : public std::enable_shared_from_this<Pool> {
     std::int64_t growths = 0;
   };
   using Choices = std::vector<PageMemory::Choice>;  // by group
+  // The pages that would be taken if nothing were evicted.
+  struct Plan {
+    Choices choices;
+    std::vector<std::int64_t> missing;  // pages, by group
+
+    bool suffices() const;
+  };
   struct PlacedLayer {
     int group;
+    int owner;
     NamedViews tensors;
   };
 
+  void add_layer(const Layer& layer);
   void reserve_addresses();
   void place_tensors(const std::vector<Layer>& layers);
   Group& checked_group(int group);
+  const PlacedLayer& checked_layer(int layer) const;
+  std::int64_t free_pages(const Group& group, std::int64_t more_slabs) const;
 
   std::int64_t slabs_in_budget() const { return budget_bytes_ / slab_bytes_; }
   std::int64_t backed_slabs() const;
-  Choices choose_within_budget(std::span<const std::int64_t> counts) const;
+  bool backed_pages_suffice(std::span<const std::int64_t> counts, bool evicting) const;
+  Plan plan(std::span<const std::int64_t> counts) const;
+  Plan plan_with_all_evicted(std::span<const std::int64_t> counts);
+  void require_room(std::span<const std::int64_t> counts);
+  std::vector<std::vector<Page>> find_pages(std::span<const std::int64_t> counts, CUstream stream);
+  void evict(int group, std::int64_t count);
+  bool evict_oldest(std::int64_t count);
+  bool evict_own_pages(std::span<const std::int64_t> missing);
+  bool evict_for_full_device(std::span<const std::int64_t> counts);
   void make_room_for(const Choices& choices, CUstream stream);
   bool reclaim(const Choices& choices);
   void grow(const Choices& choices);
@@ -97,6 +136,11 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::optional<Scratch> scratch_;
   std::vector<Group> groups_;
   std::vector<PlacedLayer> layers_;
+  std::optional<int> recurrent_group_;
+  std::int64_t checkpoint_tokens_ = 0;
+  std::unique_ptr<PrefixTree> prefixes_;
+  std::int64_t queried_tokens_ = 0;
+  std::int64_t hit_tokens_ = 0;
   StreamOrder order_;
   std::atomic<bool> has_views_ = false;
   mutable std::mutex mutex_;

@@ -1,10 +1,11 @@
-// A sequence's pages, and how a step adds to them, with copy-on-write as in vLLM's PagedAttention (Kwon et al., 2023).
+// A sequence: its pages in each group, and its token ids.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "runtime/kv/pool.h"
@@ -15,11 +16,17 @@ namespace kernelgen::kv {
 // get.
 class PageList {
  public:
+  PageList() = default;
+  PageList(std::int64_t first, std::span<const Page> pages) : pages_(pages.begin(), pages.end()), first_(first) {}
+
   // Entries before first() have fallen behind a window.
   std::int64_t first() const { return first_; }
   std::int64_t end() const { return first_ + std::ssize(pages_); }
   Page at(std::int64_t entry) const { return entry >= first_ && entry < end() ? pages_[entry - first_] : kNoPage; }
   Page last() const { return at(end() - 1); }
+  std::int64_t slot(std::int64_t position, std::int64_t page_size) const {
+    return at(position / page_size) * page_size + position % page_size;
+  }
   std::vector<Page> pages() const { return {pages_.begin(), pages_.end()}; }
 
   void append(Page page) { pages_.push_back(page); }
@@ -51,6 +58,15 @@ class PageList {
   std::int64_t sent_end_ = 0;
 };
 
+// What a sequence's tokens are, as far as the caller has said, and how much of it the prefix tree has been offered.
+struct Prefix {
+  std::string salt;
+  std::vector<Token> tokens;         // they may run past the sequence's length, or stop short of it
+  PrefixTree::Node* node = nullptr;  // pinned; that of its last cached page, or the root
+  std::int64_t cached_pages = 0;
+  std::int64_t last_cached_state = 0;  // a position
+};
+
 struct Sequence {
   static constexpr std::int64_t kNoRow = -1;
 
@@ -59,48 +75,14 @@ struct Sequence {
   std::vector<PageList> lists;  // by group
   std::int64_t length = 0;
   std::int64_t batch_row = kNoRow;  // in its last step
-  std::int64_t last_begin = 0;      // the last attempt at a step that named it
+  std::int64_t last_named = 0;      // the last call whose list of sequences named it
   bool state_lost = false;
-};
-
-struct Extension {
-  Sequence* sequence;
-  std::int64_t new_tokens;
-
-  std::int64_t new_length() const { return sequence->length + new_tokens; }
+  Prefix prefix;
 };
 
 // The entries that a sequence of this length has in a group's list.
-std::int64_t entries_for(const Pool& pool, int group, std::int64_t length);
-
-// The pages that a step adds to its sequences. Until it is committed, the pages that they replace are kept as well.
-class StepPages {
- public:
-  // Takes all the pages or none, and puts them into the sequences' lists.
-  StepPages(Pool& pool, std::vector<Extension> batch, bool state_in_place, CUstream stream);
-
-  std::span<const Extension> batch() const { return batch_; }
-  bool state_in_place() const { return state_in_place_; }
-
-  void queue_copies(CUstream stream) const;
-  void release_replaced();
-  void undo();
-
- private:
-  // Last pages that the step would write to, but must leave as they are.
-  struct Replacements {
-    std::vector<Sequence*> sequences;
-    std::vector<Page> originals;
-    std::vector<Page> copies;
-  };
-
-  std::vector<Sequence*> sequences_to_copy(int group) const;
-  void hand_out(int group, std::span<const Page> pages);
-
-  Pool& pool_;
-  std::vector<Extension> batch_;
-  bool state_in_place_;
-  std::vector<Replacements> replacements_;  // by group
-};
+inline std::int64_t entries_for(const Pool& pool, int group, std::int64_t length) {
+  return pool.retention(group).recurrent ? std::min<std::int64_t>(length, 1) : ceil_div(length, pool.page_size());
+}
 
 }  // namespace kernelgen::kv

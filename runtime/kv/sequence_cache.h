@@ -12,10 +12,12 @@
 
 #include "runtime/kv/sequence.h"
 #include "runtime/kv/step_tensors.h"
+#include "runtime/kv/transfer.h"
 
 namespace kernelgen::kv {
 
-// What stands behind a kernelgen_kv_cache; the members are the C functions of the same names. Thread-safe.
+// What stands behind a kernelgen_kv_cache; the members are the C functions of the same names. Thread-safe. Its
+// steps are in sequence_cache_steps.cpp.
 class SequenceCache {
  public:
   static std::shared_ptr<SequenceCache> create(Pool& pool, const kernelgen_kv_cache_options& options);
@@ -27,20 +29,23 @@ class SequenceCache {
 
   Pool& pool() const { return *pool_; }
 
-  std::int64_t add();
+  std::int64_t add(std::span<const Token> prompt, std::string_view salt);
+  void set_tokens(std::int64_t id, std::int64_t start, std::span<const Token> tokens);
   std::int64_t length(std::int64_t id);
   std::int64_t fork(std::int64_t parent_id);
   void rewind(std::int64_t id, std::int64_t length);
   void remove(std::int64_t id);
   void clear();
 
+  bool fits(const kernelgen_kv_step& step);
   void begin(const kernelgen_kv_step& step);
-  void commit();
+  void commit(std::span<const kernelgen_kv_kept> kept, CUstream stream);
   void abandon();
   // Gives all pages back, even those of an open step.
   void close();
-  const kernelgen_tensor* tensor(int layer, std::string_view name) const { return tensors_.find(layer, name); }
-  const NamedViews& step_tensors(int layer) const { return tensors_.views(layer); }
+  const StepTensors& step_tensors() const { return tensors_; }
+  // The layer's tensors, both the pool's and the step's.
+  std::vector<const View*> views(int layer) const;
 
  private:
   Sequence& find(std::int64_t id);
@@ -49,18 +54,25 @@ class SequenceCache {
   void truncate(Sequence& sequence, std::int64_t length);
   void erase(Sequence& sequence);
   void check_rewind(const Sequence& sequence, int group, std::int64_t length) const;
+  void check_once(Sequence& sequence, std::string_view list) const;
   std::vector<Extension> checked_batch(const kernelgen_kv_step& step);
+  void check_drafts(const Extension& extension, bool drafts) const;
+  StepPages planned(const kernelgen_kv_step& step);
+  void choose_kept(StepPages& step, std::span<const kernelgen_kv_kept> kept);
+  void move_branches(std::span<const Extension> batch, CUstream stream);
   void release_behind_window(int group, std::span<const Extension> batch);
   void require_no_step(std::string_view action) const;
+  StepPages& open_step(std::string_view action);
   StepPages end_step(std::string_view action);
 
   std::shared_ptr<Pool> pool_;
   kernelgen_kv_cache_options options_;
   StepTensors tensors_;
+  Transfers transfers_;
   std::unordered_map<std::int64_t, Sequence> sequences_;
   std::vector<std::int64_t> free_home_rows_;  // among those that have been in use
   std::int64_t next_id_ = 0;
-  std::int64_t begins_ = 0;
+  std::int64_t lists_read_ = 0;
   std::optional<StepPages> step_;
   StreamOrder::StreamId step_stream_ = 0;
   std::mutex mutex_;

@@ -14,9 +14,13 @@ StepTensors::StepTensors(Pool& pool, const kernelgen_kv_cache_options& limits)
     : pool_(pool),
       limits_(limits),
       table_width_(ceil_div(limits.max_length, pool.page_size())),
+      takes_trees_(limits.max_draft_tokens != 0 && !pool.recurrent_group()),
+      checkpoint_width_(pool.checkpoint_tokens() == 0 ? 0 : ceil_div(limits.max_step_tokens, pool.checkpoint_tokens())),
+      draft_width_(limits.max_draft_tokens == 0 ? 0 : limits.max_draft_tokens + 1),
       cu_seqlens_(array_lines_, limits.max_step_sequences + 1, 0),
       seq_lens_(array_lines_, limits.max_step_sequences, 0),
       positions_(array_lines_, limits.max_step_tokens, 0),
+      tree_mask_(array_lines_, takes_trees_ ? limits.max_step_tokens : 0, 0),
       paged_(paged_groups()),
       recurrent_(recurrent_groups()),
       buffer_(pool, batch_line(limits.max_step_sequences + limits.max_sequences),
@@ -38,13 +42,16 @@ std::vector<StepTensors::PagedGroup> StepTensors::paged_groups() {
 }
 
 std::vector<StepTensors::RecurrentGroup> StepTensors::recurrent_groups() {
-  std::vector<RecurrentGroup> groups;
-  for (int group = 0; group < pool_.group_count(); ++group) {
-    if (!pool_.retention(group).recurrent) continue;
-    groups.push_back(
-        {group, {array_lines_, limits_.max_step_sequences, kNoPage}, {array_lines_, limits_.max_step_sequences, 0}});
-  }
-  return groups;
+  const std::optional<int> group = pool_.recurrent_group();
+  if (!group) return {};
+  const std::int64_t rows = limits_.max_step_sequences;
+  return {{.group = *group,
+           .state_indices = {array_lines_, rows, kNoPage},
+           .has_state = {array_lines_, rows, 0},
+           .write_indices = {array_lines_, has_write_indices(limits_) ? rows : 0, kNoPage},
+           .checkpoint_indices = {array_lines_, rows * checkpoint_width_, kNoPage},
+           .draft_indices = {array_lines_, rows * draft_width_, kNoPage},
+           .num_accepted = {array_lines_, draft_width_ == 0 ? 0 : rows, static_cast<std::int32_t>(draft_width_)}}};
 }
 
 void StepTensors::make_views() {
@@ -57,21 +64,33 @@ void StepTensors::make_views() {
     views_[group].emplace(name, View(pool_.tensor_device(), buffer_.address(array.first_line()), dtype, {0},
                                      bytes_of(dtype), origin(group, name, role)));
   };
+  const auto add_table = [&](int group, const char* name, Role role, std::int64_t line, std::int64_t width,
+                             std::int64_t row_words) {
+    views_[group].emplace(name, View(pool_.tensor_device(), buffer_.address(line), DType::kInt32, {0, width},
+                                     row_words * bytes_of(DType::kInt32), origin(group, name, role)));
+  };
   for (int group = 0; group < pool_.group_count(); ++group) {
     add(group, "cu_seqlens", Role::kOffsets, cu_seqlens_);
     add(group, "cu_seqlens_q", Role::kOffsets, cu_seqlens_);
     add(group, "seq_lens", Role::kOther, seq_lens_);
     add(group, "positions", Role::kOther, positions_);
+    if (takes_trees_) add(group, "tree_mask", Role::kOther, tree_mask_, DType::kInt64);
   }
   for (const auto& [group, line_in_row, slot_mapping] : paged_) {
     add(group, "slot_mapping", Role::kPages, slot_mapping);
-    views_[group].emplace("block_table", View(pool_.tensor_device(), buffer_.address(batch_line(0) + line_in_row),
-                                              DType::kInt32, {0, table_width_}, row_lines_ * PatchedBuffer::kLineBytes,
-                                              origin(group, "block_table", Role::kPages)));
+    add_table(group, "block_table", Role::kPages, batch_line(0) + line_in_row, table_width_, row_lines_ * kLineWords);
   }
-  for (const auto& [group, state_indices, has_state] : recurrent_) {
+  for (const auto& [group, state_indices, has_state, write_indices, checkpoints, drafts, num_accepted] : recurrent_) {
     add(group, "state_indices", Role::kStates, state_indices);
     add(group, "has_state", Role::kOther, has_state, DType::kBool);
+    if (has_write_indices(limits_)) add(group, "write_indices", Role::kOther, write_indices);
+    if (const std::int64_t width = checkpoint_width_; width != 0) {
+      add_table(group, "checkpoint_indices", Role::kOther, checkpoints.first_line(), width, width);
+    }
+    if (draft_width_ != 0) {
+      add_table(group, "draft_indices", Role::kStates, drafts.first_line(), draft_width_, draft_width_);
+      add(group, "num_accepted", Role::kOther, num_accepted);
+    }
   }
 }
 
@@ -80,16 +99,18 @@ void StepTensors::resize(std::int64_t tokens, std::int64_t sequences) {
   for (NamedViews& views : views_) {
     for (auto& [text, view] : views) {
       const std::string_view name = text;
-      const bool by_token = name == "positions" || name == "slot_mapping";
+      const bool by_token = name == "positions" || name == "slot_mapping" || name == "tree_mask";
       view.resize(by_token ? tokens : sequences + (name.starts_with("cu_seqlens") ? 1 : 0));
     }
   }
 }
 
-const kernelgen_tensor* StepTensors::find(int layer, std::string_view name) const {
-  const NamedViews& of_step = views(layer);
-  if (const auto found = of_step.find(name); found != of_step.end()) return found->second.get();
-  return find_view(pool_.tensors(layer), layer, name, of_step);
+std::vector<const View*> StepTensors::views(int layer) const {
+  std::vector<const View*> views = listed(views_[pool_.group_of(layer)]);
+  // An append in a shared layer would overwrite the keys of the layer that owns them.
+  if (pool_.is_shared(layer))
+    std::erase_if(views, [](const View* view) { return view->origin().name == "slot_mapping"; });
+  return views;
 }
 
 bool StepTensors::has_tensor(std::string_view name) const {
@@ -101,39 +122,71 @@ void StepTensors::for_each_array(Action action) {
   action(cu_seqlens_);
   action(seq_lens_);
   action(positions_);
+  action(tree_mask_);
   for (PagedGroup& paged : paged_) action(paged.slot_mapping);
   for (RecurrentGroup& recurrent : recurrent_) {
     action(recurrent.state_indices);
     action(recurrent.has_state);
+    action(recurrent.write_indices);
+    action(recurrent.checkpoint_indices);
+    action(recurrent.draft_indices);
+    action(recurrent.num_accepted);
   }
 }
 
 void StepTensors::fill_arrays(std::span<const Extension> batch) {
   for_each_array([](auto& array) { array.restart(); });
   own_tokens_ = 0;
-  starts_a_sequence_ = false;
-  for (const Extension& extension : batch) {
+  starts_a_sequence_ = has_tree_ = false;
+  for (std::int64_t row = 0; row < std::ssize(batch); ++row) {
+    const Extension& extension = batch[row];
     cu_seqlens_.push(own_tokens_);
     own_tokens_ += extension.new_tokens;
-    if (extension.sequence->length == 0 && extension.new_tokens > 0) starts_a_sequence_ = true;
+    if (extension.start == 0 && extension.new_tokens > 0) starts_a_sequence_ = true;
+    if (!extension.tree.is_chain()) has_tree_ = true;
     add_to_arrays(extension);
+    for (RecurrentGroup& recurrent : recurrent_) add_states(recurrent, extension, row);
   }
   cu_seqlens_.pad_with(static_cast<std::int32_t>(own_tokens_));
 }
 
 void StepTensors::add_to_arrays(const Extension& extension) {
-  const Sequence& sequence = *extension.sequence;
-  const std::int64_t page_size = pool_.page_size();
-  seq_lens_.push(extension.new_length());
-  for (std::int64_t position = sequence.length; position < extension.new_length(); ++position) {
-    positions_.push(position);
+  seq_lens_.push(extension.end());
+  for (std::int64_t token = 0; token < extension.new_tokens; ++token) {
+    positions_.push(extension.start + extension.tree.depth(token));
+    if (takes_trees_) tree_mask_.push(static_cast<std::int64_t>(extension.tree.mask(token)));
     for (PagedGroup& paged : paged_) {
-      paged.slot_mapping.push(sequence.lists[paged.group].at(position / page_size) * page_size + position % page_size);
+      paged.slot_mapping.push(extension.sequence->lists[paged.group].slot(extension.start + token, pool_.page_size()));
     }
   }
-  for (auto& [group, state_indices, has_state] : recurrent_) {
-    state_indices.push(extension.new_tokens > 0 ? sequence.lists[group].last() : kNoPage);
-    has_state.push(sequence.length > 0 ? 1 : 0);
+}
+
+void StepTensors::add_states(RecurrentGroup& recurrent, const Extension& extension, std::int64_t row) const {
+  recurrent.has_state.push(extension.start > 0 ? 1 : 0);
+  if (writes_.drafts) {
+    add_draft_states(recurrent, extension);
+    return;
+  }
+  const Page written = extension.new_tokens > 0 ? extension.sequence->lists[recurrent.group].last() : kNoPage;
+  const bool reads_start = writes_.write_indices && extension.start > 0 && written != kNoPage;
+  recurrent.state_indices.push(reads_start ? extension.start_state : written);
+  if (writes_.write_indices) recurrent.write_indices.push(written);
+  if (extension.passing_states.empty()) return;
+  recurrent.checkpoint_indices.skip_to(row * checkpoint_width_ + extension.first_checkpoint);
+  for (const Page state : extension.passing_states) recurrent.checkpoint_indices.push(state);
+}
+
+// The start state lies in the last column, which no token writes and num_accepted always names. A sequence that starts
+// needs a slot there too, or it would count as padding.
+void StepTensors::add_draft_states(RecurrentGroup& recurrent, const Extension& extension) const {
+  StepArray<std::int32_t>& table = recurrent.draft_indices;
+  const std::int64_t last_column = table.size() + draft_width_ - 1;
+  for (const Page state : extension.passing_states) table.push(state);
+  table.skip_to(last_column);
+  if (extension.new_tokens == 0) {
+    table.push(kNoPage);
+  } else {
+    table.push(extension.start > 0 ? extension.start_state : extension.passing_states.front());
   }
 }
 
@@ -167,7 +220,9 @@ void StepTensors::take_row(Sequence& sequence, std::int64_t row, CUstream stream
 }
 
 // Nothing counts as sent until the driver has taken it, so the step after a failure sends it again.
-void StepTensors::upload(std::span<const Extension> batch, CUstream stream) {
+void StepTensors::upload(const StepPages& step, CUstream stream) {
+  const std::span<const Extension> batch = step.batch();
+  writes_ = step.writes();
   fill_arrays(batch);
   buffer_.discard_patches();
   for_each_array([&](auto& array) { array.add_patches(buffer_); });

@@ -7,9 +7,13 @@
 #include <vector>
 
 #include "runtime/kv/patched_buffer.h"
-#include "runtime/kv/sequence.h"
+#include "runtime/kv/step_pages.h"
 
 namespace kernelgen::kv {
+
+inline bool has_write_indices(const kernelgen_kv_cache_options& options) {
+  return (options.flags & KERNELGEN_KV_CACHE_WRITE_INDICES) != 0;
+}
 
 // The metadata that a step's layers read, at fixed addresses on the device.
 //
@@ -20,17 +24,18 @@ class StepTensors {
  public:
   StepTensors(Pool& pool, const kernelgen_kv_cache_options& limits);
 
-  // The sequences have the step's pages, and their old lengths.
-  void upload(std::span<const Extension> batch, CUstream stream);
+  // The step has taken its pages.
+  void upload(const StepPages& step, CUstream stream);
   void resize(std::int64_t tokens, std::int64_t sequences);
-  const NamedViews& views(int layer) const { return views_[pool_.group_of(layer)]; }
-  const kernelgen_tensor* find(int layer, std::string_view name) const;
+  std::vector<const View*> views(int layer) const;
   bool has_tensor(std::string_view name) const;
 
   // Of the last step.
   std::int64_t own_tokens() const { return own_tokens_; }
   std::int64_t padded_tokens() const { return padded_tokens_; }
   bool starts_a_sequence() const { return starts_a_sequence_; }
+  bool has_tree() const { return has_tree_; }
+  StateWrites writes() const { return writes_; }
 
  private:
   struct PagedGroup {
@@ -42,6 +47,10 @@ class StepTensors {
     int group;
     StepArray<std::int32_t> state_indices;
     StepArray<std::uint8_t> has_state;
+    StepArray<std::int32_t> write_indices;
+    StepArray<std::int32_t> checkpoint_indices;
+    StepArray<std::int32_t> draft_indices;
+    StepArray<std::int32_t> num_accepted;
   };
 
   std::vector<PagedGroup> paged_groups();
@@ -60,18 +69,25 @@ class StepTensors {
 
   void fill_arrays(std::span<const Extension> batch);
   void add_to_arrays(const Extension& extension);
+  void add_states(RecurrentGroup& recurrent, const Extension& extension, std::int64_t row) const;
+  void add_draft_states(RecurrentGroup& recurrent, const Extension& extension) const;
   void patch_table(const Sequence& sequence, const PagedGroup& paged, std::int64_t row);
   void take_row(Sequence& sequence, std::int64_t row, CUstream stream);
 
   Pool& pool_;
   kernelgen_kv_cache_options limits_;
   std::int64_t table_width_;
+  bool takes_trees_;
+  // These two are 0 in a cache without such tensors.
+  std::int64_t checkpoint_width_;
+  std::int64_t draft_width_;
   // These two count up while the members below are made.
   std::int64_t array_lines_ = 0;
   std::int64_t row_lines_ = 0;
   StepArray<std::int32_t> cu_seqlens_;
   StepArray<std::int32_t> seq_lens_;
   StepArray<std::int32_t> positions_;
+  StepArray<std::uint64_t> tree_mask_;
   std::vector<PagedGroup> paged_;
   std::vector<RecurrentGroup> recurrent_;  // one at most
   PatchedBuffer buffer_;
@@ -80,6 +96,8 @@ class StepTensors {
   std::int64_t own_tokens_ = 0;
   std::int64_t padded_tokens_ = 0;
   bool starts_a_sequence_ = false;
+  bool has_tree_ = false;
+  StateWrites writes_;
 };
 
 }  // namespace kernelgen::kv

@@ -63,7 +63,7 @@ Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& wher
     refuse("{}: the operator's page_size is {}, but the pool's is {}", where, *caches.page_size, page_size);
   }
   if (caches.tensors.empty()) refuse("{}: the operator has neither a paged cache nor a recurrent state", where);
-  Layer layer{caches.retention};
+  Layer layer{.retention = caches.retention, .checkpoint_tokens = caches.checkpoint_tokens};
   for (const std::string_view name : caches.tensors) {
     const TensorSignature& tensor = spec.signature.at(find_tensor(spec.signature, name));
     TensorFormat format{std::string(name), tensor.dtype, {}, caches.convention};
@@ -74,7 +74,7 @@ Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& wher
 }
 
 Layer layer_of(const kernelgen_kv_layer& described, const std::string& where) {
-  in_range(where + ".kind", described.kind, KERNELGEN_KV_PAGED, KERNELGEN_KV_RECURRENT);
+  in_range(where + ".kind", described.kind, KERNELGEN_KV_PAGED, KERNELGEN_KV_SHARED);
   Layer layer{{described.kind == KERNELGEN_KV_RECURRENT, in_range(where + ".window", described.window, 0, kMaxCount)}};
   if (layer.retention.recurrent && described.window != 0) refuse("{}: a recurrent layer has no window", where);
   if (described.tensors == nullptr || described.tensor_count == 0) refuse("{}: has neither op nor tensors", where);
@@ -82,6 +82,15 @@ Layer layer_of(const kernelgen_kv_layer& described, const std::string& where) {
     add_tensor(layer, format_of(given, where), where);
   }
   return layer;
+}
+
+Layer shared_layer(const std::vector<Layer>& earlier, std::int64_t source, const std::string& where) {
+  if (source < 0 || source >= std::ssize(earlier)) {
+    refuse("{}: reads the cache of layer {}, which is not an earlier one", where, source);
+  }
+  const Layer& owner = earlier[source];
+  if (owner.retention.recurrent) refuse("{}: reads layer {}, but a recurrent state cannot be shared", where, source);
+  return {.retention = owner.retention, .source = owner.source.value_or(static_cast<int>(source))};
 }
 
 void add_indexer(Layer& layer, const Spec& indexer, std::int64_t page_size, const std::string& where) {
@@ -109,13 +118,18 @@ View::View(kernelgen_device device, std::uint64_t address, DType dtype, std::vec
   strides_[0] = entry_bytes / bytes_of(dtype);
 }
 
-const kernelgen_tensor* find_view(const NamedViews& views, int layer, std::string_view name,
-                                  const NamedViews& also_known) {
-  if (const auto found = views.find(name); found != views.end()) return found->second.get();
-  std::vector<std::string_view> names;
-  for (const NamedViews* each : {&views, &also_known}) {
-    for (const auto& [known, view] : *each) names.push_back(known);
+std::vector<const View*> listed(const NamedViews& views) {
+  std::vector<const View*> list;
+  for (const auto& [name, view] : views) list.push_back(&view);
+  return list;
+}
+
+const kernelgen_tensor* find_view(std::span<const View* const> views, int layer, std::string_view name) {
+  for (const View* view : views) {
+    if (view->origin().name == name) return view->get();
   }
+  std::vector<std::string_view> names;
+  for (const View* view : views) names.push_back(view->origin().name);
   refuse("layer {} has no tensor \"{}\"; it has {}", layer, name, joined(names));
 }
 

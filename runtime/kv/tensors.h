@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,11 +34,14 @@ struct TensorFormat {
 struct Layer {
   Retention retention;
   std::vector<TensorFormat> tensors;
+  std::int64_t checkpoint_tokens = 0;
+  std::optional<int> source;  // an earlier layer, whose caches it reads in place of its own
 };
 
 // `where` starts every error message.
 Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& where);
 Layer layer_of(const kernelgen_kv_layer& described, const std::string& where);
+Layer shared_layer(const std::vector<Layer>& earlier, std::int64_t source, const std::string& where);
 void add_indexer(Layer& layer, const Spec& indexer, std::int64_t page_size, const std::string& where);
 
 // What a tensor of a pool or of a step is.
@@ -46,7 +51,7 @@ struct Origin {
     kMemory,   // a layer's cache or state
     kOffsets,  // the step's cu_seqlens
     kPages,    // its slot_mapping, or its block table
-    kStates,   // its state_indices
+    kStates,   // its state_indices, or its draft_indices
     kOther,
   };
 
@@ -79,8 +84,9 @@ class View {
 
 using NamedViews = std::map<std::string, View, std::less<>>;
 
-// Refuses a name that is not among `views`, and lists their names and those of `also_known`.
-const kernelgen_tensor* find_view(const NamedViews& views, int layer, std::string_view name,
-                                  const NamedViews& also_known = {});
+std::vector<const View*> listed(const NamedViews& views);
+
+// Refuses a name that is not among `views`, and lists theirs.
+const kernelgen_tensor* find_view(std::span<const View* const> views, int layer, std::string_view name);
 
 }  // namespace kernelgen::kv

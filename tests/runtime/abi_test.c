@@ -161,7 +161,7 @@ FIELD(kernelgen_kv_format, 8, kernelgen_dtype, dtype);
 FIELD(kernelgen_kv_format, 12, int32_t, ndim);
 FIELD(kernelgen_kv_format, 16, const int64_t*, shape);
 
-SIZE(kernelgen_kv_layer, 56);
+SIZE(kernelgen_kv_layer, 64);
 FIELD(kernelgen_kv_layer, 0, size_t, struct_size);
 FIELD(kernelgen_kv_layer, 8, const kernelgen_operator*, op);
 FIELD(kernelgen_kv_layer, 16, const kernelgen_kv_format*, tensors);
@@ -169,6 +169,7 @@ FIELD(kernelgen_kv_layer, 24, size_t, tensor_count);
 FIELD(kernelgen_kv_layer, 32, int32_t, kind);
 FIELD(kernelgen_kv_layer, 40, int64_t, window);
 FIELD(kernelgen_kv_layer, 48, const kernelgen_operator*, indexer);
+FIELD(kernelgen_kv_layer, 56, int64_t, source);
 
 SIZE(kernelgen_kv_pool_options, 48);
 FIELD(kernelgen_kv_pool_options, 0, size_t, struct_size);
@@ -178,7 +179,7 @@ FIELD(kernelgen_kv_pool_options, 24, size_t, layer_count);
 FIELD(kernelgen_kv_pool_options, 32, int64_t, page_size);
 FIELD(kernelgen_kv_pool_options, 40, int64_t, budget_bytes);
 
-SIZE(kernelgen_kv_usage, 56);
+SIZE(kernelgen_kv_usage, 88);
 FIELD(kernelgen_kv_usage, 0, size_t, struct_size);
 FIELD(kernelgen_kv_usage, 8, int64_t, used_pages);
 FIELD(kernelgen_kv_usage, 16, int64_t, shared_pages);
@@ -186,20 +187,33 @@ FIELD(kernelgen_kv_usage, 24, int64_t, mapped_pages);
 FIELD(kernelgen_kv_usage, 32, int64_t, used_bytes);
 FIELD(kernelgen_kv_usage, 40, int64_t, mapped_bytes);
 FIELD(kernelgen_kv_usage, 48, int64_t, growths);
+FIELD(kernelgen_kv_usage, 56, int64_t, free_pages);
+FIELD(kernelgen_kv_usage, 64, int64_t, evictable_pages);
+FIELD(kernelgen_kv_usage, 72, int64_t, queried_tokens);
+FIELD(kernelgen_kv_usage, 80, int64_t, hit_tokens);
 
-SIZE(kernelgen_kv_cache_options, 48);
+SIZE(kernelgen_kv_cache_options, 64);
 FIELD(kernelgen_kv_cache_options, 0, size_t, struct_size);
 FIELD(kernelgen_kv_cache_options, 8, int64_t, max_sequences);
 FIELD(kernelgen_kv_cache_options, 16, int64_t, max_length);
 FIELD(kernelgen_kv_cache_options, 24, int64_t, max_step_tokens);
 FIELD(kernelgen_kv_cache_options, 32, int64_t, max_step_sequences);
 FIELD(kernelgen_kv_cache_options, 40, int64_t, rewind_margin);
+FIELD(kernelgen_kv_cache_options, 48, int64_t, max_draft_tokens);
+FIELD(kernelgen_kv_cache_options, 56, uint64_t, flags);
+
+SIZE(kernelgen_kv_prompt, 40);
+FIELD(kernelgen_kv_prompt, 0, size_t, struct_size);
+FIELD(kernelgen_kv_prompt, 8, const int32_t*, token_ids);
+FIELD(kernelgen_kv_prompt, 16, size_t, token_count);
+FIELD(kernelgen_kv_prompt, 24, const void*, salt);
+FIELD(kernelgen_kv_prompt, 32, size_t, salt_bytes);
 
 SIZE(kernelgen_kv_extension, 16);
 FIELD(kernelgen_kv_extension, 0, int64_t, sequence);
 FIELD(kernelgen_kv_extension, 8, int64_t, new_tokens);
 
-SIZE(kernelgen_kv_step, 56);
+SIZE(kernelgen_kv_step, 64);
 FIELD(kernelgen_kv_step, 0, size_t, struct_size);
 FIELD(kernelgen_kv_step, 8, const kernelgen_kv_extension*, extensions);
 FIELD(kernelgen_kv_step, 16, size_t, extension_count);
@@ -207,3 +221,9 @@ FIELD(kernelgen_kv_step, 24, void*, stream);
 FIELD(kernelgen_kv_step, 32, int64_t, padded_tokens);
 FIELD(kernelgen_kv_step, 40, int64_t, padded_sequences);
 FIELD(kernelgen_kv_step, 48, uint64_t, flags);
+FIELD(kernelgen_kv_step, 56, const int32_t*, parents);
+
+SIZE(kernelgen_kv_kept, 24);
+FIELD(kernelgen_kv_kept, 0, int64_t, sequence);
+FIELD(kernelgen_kv_kept, 8, int64_t, count);
+FIELD(kernelgen_kv_kept, 16, const int32_t*, tokens);

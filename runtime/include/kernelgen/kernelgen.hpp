@@ -133,6 +133,9 @@ class Operator {
   void launch(std::initializer_list<kernelgen_argument> arguments, const LaunchOptions& options) const {
     launch(arguments.begin(), arguments.size(), options);
   }
+  void launch(const std::vector<kernelgen_argument>& arguments, const LaunchOptions& options) const {
+    launch(arguments.data(), arguments.size(), options);
+  }
 
   kernelgen_operator* get() const { return handle_.get(); }
 

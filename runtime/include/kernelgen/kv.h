@@ -15,8 +15,9 @@ extern "C" {
 /* Layers. */
 
 enum {
-  KERNELGEN_KV_PAGED = 0,    /* a page holds page_size tokens */
-  KERNELGEN_KV_RECURRENT = 1 /* a page is one state slot, which holds a whole sequence */
+  KERNELGEN_KV_PAGED = 0,     /* a page holds page_size tokens */
+  KERNELGEN_KV_RECURRENT = 1, /* a page is one state slot, which holds a whole sequence */
+  KERNELGEN_KV_SHARED = 2     /* it reads the cache of the layer `source`, and has no slot_mapping */
 };
 
 typedef struct kernelgen_kv_format {
@@ -26,7 +27,7 @@ typedef struct kernelgen_kv_format {
   const int64_t* shape; /* of one page, such as {page_size, num_kv_heads, head_dim} */
 } kernelgen_kv_format;
 
-/* Give either `op`, with or without `indexer`, or the fields between them. */
+/* Give `op`, with or without `indexer`; or the fields between them; or KERNELGEN_KV_SHARED and `source`. */
 typedef struct kernelgen_kv_layer {
   size_t struct_size;
   const kernelgen_operator* op; /* the one that reads the layer's cache; its spec gives the rest */
@@ -35,6 +36,7 @@ typedef struct kernelgen_kv_layer {
   int32_t kind;
   int64_t window;                    /* a paged layer's sliding_window; 0 for none */
   const kernelgen_operator* indexer; /* a sparse layer's dsa_index, whose index_cache the layer then holds too */
+  int64_t source;                    /* an earlier paged layer */
 } kernelgen_kv_layer;
 
 /* A pool. Layers of the same kind and window form a group, and a page number means that page in each of them. Groups
@@ -102,14 +104,24 @@ KERNELGEN_API kernelgen_status kernelgen_kv_pool_note_export(kernelgen_kv_pool* 
  * refused while `stream` is being captured. */
 KERNELGEN_API kernelgen_status kernelgen_kv_pool_trim(kernelgen_kv_pool* pool, void* stream);
 
+/* Forgets all cached prefixes, as a change of the model's weights requires. Remove the sequences first, since they
+ * would cache their pages again. */
+KERNELGEN_API kernelgen_status kernelgen_kv_pool_evict(kernelgen_kv_pool* pool);
+
 typedef struct kernelgen_kv_usage {
   size_t struct_size;
-  int64_t used_pages;
+  int64_t used_pages;   /* held by a sequence or by the caller */
   int64_t shared_pages; /* used pages that have more than one reference */
-  int64_t mapped_pages; /* used, or free without a growth */
+  int64_t mapped_pages; /* used, evictable, or free without a growth */
   int64_t used_bytes;
   int64_t mapped_bytes;
   int64_t growths;
+  /* The room left in the budget, without evicting. Groups compete for it, so among several it is an upper bound. */
+  int64_t free_pages;
+  int64_t evictable_pages; /* held only as cached prefixes */
+  /* Of the whole pool: the tokens of all prompts that were looked up, and those that were found. */
+  int64_t queried_tokens;
+  int64_t hit_tokens;
 } kernelgen_kv_usage;
 
 enum { KERNELGEN_KV_ALL_GROUPS = -1 };
@@ -122,6 +134,11 @@ KERNELGEN_API kernelgen_status kernelgen_kv_pool_usage(kernelgen_kv_pool* pool, 
 
 typedef struct kernelgen_kv_cache kernelgen_kv_cache;
 
+enum {
+  /* Recurrent layers are given the step's write_indices, so that no step has to copy a state. */
+  KERNELGEN_KV_CACHE_WRITE_INDICES = 1
+};
+
 typedef struct kernelgen_kv_cache_options {
   size_t struct_size;
   int64_t max_sequences;      /* held at one time */
@@ -129,9 +146,12 @@ typedef struct kernelgen_kv_cache_options {
   int64_t max_step_tokens;    /* new tokens in one step */
   int64_t max_step_sequences; /* in one step; 0: max_sequences */
   int64_t rewind_margin;      /* window layers can always go back this many tokens from the greatest length reached */
+  int64_t max_draft_tokens;   /* up to 64: of one tree, and with recurrent layers of one sequence in a step of drafts */
+  uint64_t flags;
 } kernelgen_kv_cache_options;
 
-/* Prepares the one operator that the cache itself launches: {"op": "kv_copy_pages", "page_bytes": 64}. */
+/* Prepares the operators that steps launch: {"op": "kv_copy_pages", "page_bytes": 64}, and for trees {"op": "kv_pack"}.
+ */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_create(kernelgen_kv_pool* pool,
                                                          const kernelgen_kv_cache_options* options,
                                                          kernelgen_kv_cache** cache);
@@ -143,6 +163,26 @@ KERNELGEN_API void kernelgen_kv_cache_destroy_on_streams(kernelgen_kv_cache* cac
 
 /* Adds an empty sequence. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_add(kernelgen_kv_cache* cache, int64_t* sequence);
+
+typedef struct kernelgen_kv_prompt {
+  size_t struct_size;
+  const int32_t* token_ids;
+  size_t token_count;
+  /* Any bytes for what else decides the keys, or who may share them: an adapter, an image, a tenant. */
+  const void* salt;
+  size_t salt_bytes;
+} kernelgen_kv_prompt;
+
+/* Adds a sequence that starts with the longest cached prefix of the prompt, among those of the same salt. Its length
+ * tells how long that is; the last token is always left to compute. Its steps must go on with the prompt's tokens. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_add_prompt(kernelgen_kv_cache* cache,
+                                                             const kernelgen_kv_prompt* prompt, int64_t* sequence);
+
+/* Gives the ids of the tokens from `start` on, such as generated ones, before or after they are computed. Only tokens
+ * with ids are cached. Refused if it would leave a gap, or change the id of a computed token. A rewind, a fork's child
+ * and a rejected draft forget the ids past the length. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_set_tokens(kernelgen_kv_cache* cache, int64_t sequence, int64_t start,
+                                                             const int32_t* token_ids, size_t count);
 
 /* Its tokens, without those of a step that is still open. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache* cache, int64_t sequence, int64_t* length);
@@ -156,6 +196,7 @@ KERNELGEN_API kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache* cache
  * need; 0 always works. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache* cache, int64_t sequence, int64_t length);
 
+/* The pages of tokens with ids stay cached until their memory is needed. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache* cache, int64_t sequence);
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache);
 
@@ -169,7 +210,10 @@ typedef struct kernelgen_kv_extension {
 enum {
   /* Recurrent layers update each state where it is, not in a copy. That saves the copy and its slot, but abandoning the
    * step then loses the states of the sequences that it extended: they can only be removed or rewound to 0. */
-  KERNELGEN_KV_STEP_STATE_IN_PLACE = 1
+  KERNELGEN_KV_STEP_STATE_IN_PLACE = 1,
+  /* Recurrent layers keep the state after every token, so that any number of them can be kept. They must be run by a
+   * speculative operator. Other layers need no flag. */
+  KERNELGEN_KV_STEP_DRAFTS = 2
 };
 
 typedef struct kernelgen_kv_step {
@@ -181,7 +225,14 @@ typedef struct kernelgen_kv_step {
   int64_t padded_tokens;
   int64_t padded_sequences;
   uint64_t flags;
+  /* NULL, or for each new token of the step its parent among its sequence's new tokens: an earlier one, or -1. */
+  const int32_t* parents;
 } kernelgen_kv_step;
+
+/* Sets *fits to whether the step is within the cache's step limits and the pool's budget, once cached pages are
+ * evicted. It changes nothing, and ignores the padded sizes. Refused while a step is open. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_fits(kernelgen_kv_cache* cache, const kernelgen_kv_step* step,
+                                                       int* fits);
 
 /* Takes the pages that the step needs, and queues one upload that brings the step's tensors up to date. Refused during
  * stream capture: capture only the layers, and begin a step before each replay. */
@@ -189,11 +240,23 @@ KERNELGEN_API kernelgen_status kernelgen_kv_cache_begin(kernelgen_kv_cache* cach
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_commit(kernelgen_kv_cache* cache);
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_abandon(kernelgen_kv_cache* cache);
 
+typedef struct kernelgen_kv_kept {
+  int64_t sequence;
+  int64_t count;
+  const int32_t* tokens; /* a branch of its tree, from the root; NULL: the first `count` of its new tokens */
+} kernelgen_kv_kept;
+
+/* Commits the step, but the sequences named keep only some of their new tokens. Moving a branch's keys into place is
+ * queued on `stream`. If it is refused, the step stays open. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_commit_kept(kernelgen_kv_cache* cache, const kernelgen_kv_kept* kept,
+                                                              size_t count, void* stream);
+
 /* A tensor of a layer, for kernelgen_launch: one of the pool's, or one of the step's.
  *
  *   any layer   cu_seqlens (also as cu_seqlens_q), seq_lens, positions
- *   paged       slot_mapping, block_table
- *   recurrent   state_indices, has_state
+ *   paged       slot_mapping, block_table; tree_mask, with max_draft_tokens and no recurrent layer
+ *   recurrent   state_indices, has_state; write_indices, with its flag; checkpoint_indices, with checkpoint_tokens;
+ *               draft_indices and num_accepted, with max_draft_tokens
  *
  * It belongs to the cache, and its address and strides never change. Each begin sets the first dimension of a step's
  * tensor to that step's size; until then it is the maximum. Past the step's own size lies padding, up to the maximum.
@@ -213,6 +276,12 @@ KERNELGEN_API kernelgen_status kernelgen_kv_pool_views(kernelgen_kv_pool* pool, 
                                                        kernelgen_kv_view_callback each, void* user_data);
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_views(kernelgen_kv_cache* cache, int32_t layer,
                                                         kernelgen_kv_view_callback each, void* user_data);
+
+/* Calls `each` for those of the layer's tensors, the pool's and the step's, that `op` takes. The names are the
+ * operator's, and last as long as it does. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_arguments(kernelgen_kv_cache* cache, int32_t layer,
+                                                            const kernelgen_operator* op,
+                                                            kernelgen_kv_view_callback each, void* user_data);
 
 /* kernelgen_launch_with, where views[i] is the view of call->arguments[i], or NULL. It refuses tensors that do not
  * belong together or do not fit the operator, and orders the call's stream after the pool's work. */

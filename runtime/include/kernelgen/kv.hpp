@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "kernelgen/kernelgen.hpp"
@@ -23,6 +24,14 @@ inline kernelgen_kv_layer kv_layer(const Operator& op) {
 inline kernelgen_kv_layer kv_layer(const Operator& op, const Operator& indexer) {
   kernelgen_kv_layer layer = kv_layer(op);
   layer.indexer = indexer.get();
+  return layer;
+}
+
+// A layer that reads the cache of an earlier one.
+inline kernelgen_kv_layer kv_shared_layer(std::int64_t source) {
+  kernelgen_kv_layer layer{};
+  layer.kind = KERNELGEN_KV_SHARED;
+  layer.source = source;
   return layer;
 }
 
@@ -71,6 +80,7 @@ class KvPool {
   }
   void use_stream(void* stream) const { detail::check(kernelgen_kv_pool_use_stream(get(), stream)); }
   void trim(void* stream) const { detail::check(kernelgen_kv_pool_trim(get(), stream)); }
+  void evict() const { detail::check(kernelgen_kv_pool_evict(get())); }
 
   kernelgen_kv_usage usage(std::int32_t group = KERNELGEN_KV_ALL_GROUPS) const {
     kernelgen_kv_usage found{};
@@ -96,6 +106,7 @@ struct KvStepOptions {
   std::int64_t padded_tokens = 0;
   std::int64_t padded_sequences = 0;
   std::uint64_t flags = 0;
+  const std::int32_t* parents = nullptr;
 };
 
 class KvCache {
@@ -113,6 +124,15 @@ class KvCache {
     detail::check(kernelgen_kv_cache_add(get(), &sequence));
     return sequence;
   }
+  std::int64_t add(const std::vector<std::int32_t>& token_ids, std::string_view salt = {}) const {
+    const kernelgen_kv_prompt prompt{sizeof prompt, token_ids.data(), token_ids.size(), salt.data(), salt.size()};
+    std::int64_t sequence = 0;
+    detail::check(kernelgen_kv_cache_add_prompt(get(), &prompt, &sequence));
+    return sequence;
+  }
+  void set_tokens(std::int64_t sequence, const std::vector<std::int32_t>& token_ids, std::int64_t start = 0) const {
+    detail::check(kernelgen_kv_cache_set_tokens(get(), sequence, start, token_ids.data(), token_ids.size()));
+  }
   std::int64_t fork(std::int64_t parent) const {
     std::int64_t child = 0;
     detail::check(kernelgen_kv_cache_fork(get(), parent, &child));
@@ -129,12 +149,20 @@ class KvCache {
   void remove(std::int64_t sequence) const { detail::check(kernelgen_kv_cache_remove(get(), sequence)); }
   void clear() const { detail::check(kernelgen_kv_cache_clear(get())); }
 
+  bool fits(const std::vector<kernelgen_kv_extension>& extensions, const KvStepOptions& options = {}) const {
+    const kernelgen_kv_step step = step_of(extensions, options);
+    int found = 0;
+    detail::check(kernelgen_kv_cache_fits(get(), &step, &found));
+    return found != 0;
+  }
   void begin(const std::vector<kernelgen_kv_extension>& extensions, const KvStepOptions& options = {}) const {
-    const kernelgen_kv_step step{sizeof step,           extensions.data(),        extensions.size(), options.stream,
-                                 options.padded_tokens, options.padded_sequences, options.flags};
+    const kernelgen_kv_step step = step_of(extensions, options);
     detail::check(kernelgen_kv_cache_begin(get(), &step));
   }
   void commit() const { detail::check(kernelgen_kv_cache_commit(get())); }
+  void commit(const std::vector<kernelgen_kv_kept>& kept, void* stream) const {
+    detail::check(kernelgen_kv_cache_commit_kept(get(), kept.data(), kept.size(), stream));
+  }
   void abandon() const { detail::check(kernelgen_kv_cache_abandon(get())); }
 
   const kernelgen_tensor* tensor(std::int32_t layer, const char* name) const {
@@ -144,6 +172,15 @@ class KvCache {
   }
   // Lets a call read {{"q", q}, cache.argument(layer, "k_cache"), ...}.
   kernelgen_argument argument(std::int32_t layer, const char* name) const { return {name, tensor(layer, name)}; }
+  // Adds to `others` all of the layer's tensors that `op` takes.
+  std::vector<kernelgen_argument> arguments(std::int32_t layer, const Operator& op,
+                                            std::vector<kernelgen_argument> others = {}) const {
+    const auto add_to = [](void* list, const char* name, const kernelgen_tensor* tensor, const kernelgen_kv_view*) {
+      static_cast<std::vector<kernelgen_argument>*>(list)->push_back({name, tensor});
+    };
+    detail::check(kernelgen_kv_cache_arguments(get(), layer, op.get(), add_to, &others));
+    return others;
+  }
 
   // In place of the destructor, while `stream` may be capturing.
   void destroy_on(void* stream) { kernelgen_kv_cache_destroy_on(handle_.release(), stream); }
@@ -154,6 +191,12 @@ class KvCache {
   kernelgen_kv_cache* get() const { return handle_.get(); }
 
  private:
+  static kernelgen_kv_step step_of(const std::vector<kernelgen_kv_extension>& extensions,
+                                   const KvStepOptions& options) {
+    return {sizeof(kernelgen_kv_step), extensions.data(),        extensions.size(), options.stream,
+            options.padded_tokens,     options.padded_sequences, options.flags,     options.parents};
+  }
+
   std::unique_ptr<kernelgen_kv_cache, void (*)(kernelgen_kv_cache*)> handle_;
 };
 

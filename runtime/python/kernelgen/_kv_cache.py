@@ -1,7 +1,8 @@
+import array
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from kernelgen import _native
 from kernelgen._errors import BadInputError
@@ -12,8 +13,8 @@ from kernelgen._values import whole
 
 NO_STEP = "belongs to a step of a KvCache, but none is open"
 
-# Each sequence of the batch, in order, with its count of new tokens.
-Extensions: TypeAlias = Mapping[int, int] | Iterable[tuple[int, int]]
+# For each sequence, in order, a count of tokens. For a tree it is a list: each token's parent, or the tokens to keep.
+BySequence: TypeAlias = Mapping[int, int | Sequence[int]] | Iterable[tuple[int, int | Sequence[int]]]
 
 
 class KvCache(LayerTensors):
@@ -28,6 +29,8 @@ class KvCache(LayerTensors):
         max_step_tokens: int,
         max_step_sequences: int = 0,
         rewind_margin: int = 0,
+        max_draft_tokens: int = 0,
+        write_indices: bool = False,
     ) -> None:
         self.pool = pool
         self._cache = _native.Cache(
@@ -37,7 +40,10 @@ class KvCache(LayerTensors):
             whole("max_step_tokens", max_step_tokens),
             whole("max_step_sequences", max_step_sequences),
             whole("rewind_margin", rewind_margin),
+            whole("max_draft_tokens", max_draft_tokens),
+            bool(write_indices),
         )
+        self._max_step_tokens = int(max_step_tokens)
         # Outside a step its tensors are stale, and a write through them would land on committed tokens.
         self._step = Gate(NO_STEP)
         self._tensors = [
@@ -49,9 +55,18 @@ class KvCache(LayerTensors):
         self.pool._gate.check("the cache")
         return self._cache
 
-    def add(self) -> int:
-        """Adds an empty sequence, and gives its number."""
-        return self._own.add()
+    def add(self, token_ids: Iterable[int] = (), *, salt: bytes | str = b"") -> int:
+        """Adds a sequence and gives its number. Its `length` is that of the longest cached prefix of the ids.
+
+        Only sequences with equal salts share prefixes. The last token is always left to compute.
+        """
+        if not isinstance(salt, bytes | str):
+            raise BadInputError(f"salt is of type {type(salt).__name__}, but must be bytes or a string")
+        return self._own.add(int32s("token_ids", token_ids), salt.encode() if isinstance(salt, str) else salt)
+
+    def set_tokens(self, sequence: int, token_ids: Iterable[int], start: int = 0) -> None:
+        """Gives the ids of the tokens from `start` on, such as generated ones. Only tokens with ids are cached."""
+        self._own.set_tokens(sequence, int32s("token_ids", token_ids), whole("start", start))
 
     def fork(self, parent: int) -> int:
         """The child shares all of the parent's pages and state. A step copies what it would otherwise overwrite."""
@@ -71,17 +86,39 @@ class KvCache(LayerTensors):
     def clear(self) -> None:
         self._own.clear()
 
+    def fits(self, extensions: BySequence, *, drafts: bool = False, state_in_place: bool = False) -> bool:
+        """Whether the step is within the step limits and the budget, once cached pages are evicted."""
+        return self._own.fits(*self._batch(extensions), bool(drafts), bool(state_in_place))
+
     def begin(
-        self, extensions: Extensions, *, padded_tokens: int = 0, padded_sequences: int = 0, state_in_place: bool = False
+        self,
+        extensions: BySequence,
+        *,
+        padded_tokens: int = 0,
+        padded_sequences: int = 0,
+        drafts: bool = False,
+        state_in_place: bool = False,
     ) -> None:
-        """Opens a step: takes its pages, and queues the update of its tensors on the current stream."""
+        """Opens a step: takes its pages, and queues the update of its tensors on the current stream.
+
+        In place of a count of new tokens, a sequence may have a tree: each token's parent among them, or -1. With
+        `drafts`, recurrent layers keep the state after every token.
+        """
         padding = whole("padded_tokens", padded_tokens), whole("padded_sequences", padded_sequences)
         with ordered_stream(self.pool._device) as stream:
-            self._own.begin(batch_of(extensions), stream, *padding, bool(state_in_place))
+            self._own.begin(*self._batch(extensions), bool(drafts), bool(state_in_place), stream, *padding)
         self._step.refusal = None
 
-    def commit(self) -> None:
-        self._own.commit()
+    def commit(self, keep: BySequence | None = None) -> None:
+        """A sequence in `keep` keeps only that many of its new tokens, or that branch of its tree."""
+        if keep is None:
+            self._own.commit((), (), 0)
+        else:
+            counts, branches = counts_and_lists("keep", keep)
+            chains = [each for index, each in enumerate(counts) if index not in branches]
+            trees = [(counts[index][0], tokens) for index, tokens in branches.items()]
+            with ordered_stream(self.pool._device) as stream:
+                self._own.commit(chains, trees, stream)
         self._step.refusal = NO_STEP
 
     def abandon(self) -> None:
@@ -90,23 +127,68 @@ class KvCache(LayerTensors):
 
     @contextlib.contextmanager
     def step(
-        self, extensions: Extensions, *, padded_tokens: int = 0, padded_sequences: int = 0, state_in_place: bool = False
+        self,
+        extensions: BySequence,
+        *,
+        padded_tokens: int = 0,
+        padded_sequences: int = 0,
+        drafts: bool = False,
+        state_in_place: bool = False,
     ) -> Iterator[None]:
-        """Begins a step and commits it, or abandons it if the block raises."""
+        """Begins a step, and commits it unless the block has. If the block raises, the step is abandoned."""
         self.begin(
-            extensions, padded_tokens=padded_tokens, padded_sequences=padded_sequences, state_in_place=state_in_place
+            extensions,
+            padded_tokens=padded_tokens,
+            padded_sequences=padded_sequences,
+            drafts=drafts,
+            state_in_place=state_in_place,
         )
         try:
             yield
+            if self._step.refusal is None:
+                self.commit()
         except BaseException:
-            self.abandon()
+            if self._step.refusal is None:
+                self.abandon()
             raise
-        self.commit()
+
+    def _batch(self, extensions: BySequence) -> tuple[list[tuple[int, int]], list[int]]:
+        """The counts of new tokens, and the parents of all tokens if any sequence has a tree."""
+        counts, trees = counts_and_lists("the step", extensions)
+        # The library refuses such a step for its counts.
+        if not trees or sum(abs(count) for _, count in counts) > self._max_step_tokens:
+            return counts, []
+        chains = (trees.get(index, range(-1, count - 1)) for index, (_, count) in enumerate(counts))
+        return counts, [parent for parents in chains for parent in parents]
 
 
-def batch_of(extensions: Extensions) -> list[tuple[int, int]]:
+def int32s(name: str, values: Any) -> list[int]:
+    """Takes a tensor or an array of one dimension too."""
     try:
-        pairs = extensions.items() if isinstance(extensions, Mapping) else extensions
-        return [(operator.index(sequence), operator.index(tokens)) for sequence, tokens in pairs]
-    except (TypeError, ValueError):
-        raise BadInputError(f"the step is {extensions!r}, but must map sequences to counts of new tokens") from None
+        return array.array("i", iter(values.tolist() if hasattr(values, "tolist") else values)).tolist()
+    except (TypeError, OverflowError) as error:
+        raise BadInputError(f"{name} must be a list of whole numbers that fit 32 bits: {error}") from None
+
+
+def is_list(value: object) -> bool:
+    """A tensor of one element would also pass for a count."""
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def counts_and_lists(name: str, given: BySequence) -> tuple[list[tuple[int, int]], dict[int, list[int]]]:
+    """Each sequence with its count or its list's length, and the lists by their places in that order."""
+    counts: list[tuple[int, int]] = []
+    lists = {}
+    try:
+        pairs: Iterable[tuple[int, Any]] = given.items() if isinstance(given, Mapping) else given
+        for sequence, tokens in pairs:
+            if type(tokens) is int or not is_list(tokens):
+                counts.append((operator.index(sequence), operator.index(tokens)))
+            else:
+                lists[len(counts)] = listed = int32s(name, tokens)
+                counts.append((operator.index(sequence), len(listed)))
+    except (TypeError, ValueError, BadInputError):
+        raise BadInputError(
+            f"{name} is {given!r}, but must map sequences to counts of new tokens, or to lists for trees"
+        ) from None
+    return counts, lists

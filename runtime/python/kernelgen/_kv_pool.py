@@ -28,7 +28,7 @@ class KvLayer:
     window: int = 0
 
 
-Layer: TypeAlias = Operator | tuple[Operator, Operator] | KvLayer
+Layer: TypeAlias = Operator | tuple[Operator, Operator] | KvLayer | int
 
 
 class KvUsage(NamedTuple):
@@ -38,6 +38,10 @@ class KvUsage(NamedTuple):
     used_bytes: int
     mapped_bytes: int
     growths: int
+    free_pages: int
+    evictable_pages: int
+    queried_tokens: int
+    hit_tokens: int
 
 
 class LayerTensors:
@@ -50,9 +54,21 @@ class LayerTensors:
             raise BadInputError(f'layer {layer} has no tensor "{name}"; it has {", ".join(self._tensors[layer])}')
         return self._tensors[layer][name]
 
-    def tensors(self, layer: int, *names: str) -> dict[str, Tensor]:
-        """For `op(q=q, **cache.tensors(layer, "k_cache", ...))`. With no names, it gives all of the layer's."""
-        return {name: self.tensor(layer, name) for name in names or self._of_layer(layer)}
+    def tensors(self, layer: int, *wanted: str | Operator) -> dict[str, Tensor]:
+        """For `op(q=q, **cache.tensors(layer, op))`. An operator stands for all of the layer's tensors that it takes.
+
+        With no names and no operator, it gives all of the layer's.
+        """
+        own = self._of_layer(layer)
+        found = {}
+        for each in wanted or own:
+            if not isinstance(each, Operator):
+                found[each] = self.tensor(layer, each)
+                continue
+            found.update({name: own[name] for name in each._names if name in own})
+            if "num_accepted" in found:
+                found["state_indices"] = own["draft_indices"]
+        return found
 
     def _of_layer(self, layer: int) -> dict[str, Tensor]:
         if not 0 <= layer < len(self._tensors):
@@ -63,9 +79,10 @@ class LayerTensors:
 class KvPool(LayerTensors):
     """The pages of all of a model's layers, under one budget. It maps memory as it grows, and nothing moves.
 
-    A layer is the operator that reads its cache, a pair of an `mla` and its `dsa_index`, or a KvLayer. Layers of the
-    same kind and window form a group, and a page number means that page in each of them. Work on a GPU is queued on the
-    current stream. When that is another than the last time, the pool first waits for the GPU.
+    A layer is the operator that reads its cache, a pair of an `mla` and its `dsa_index`, a KvLayer, or the number of an
+    earlier layer whose cache it reads. Layers of the same kind and window form a group, and a page number means that
+    page in each of them. Work on a GPU is queued on the current stream. When that is another than the last time, the
+    pool first waits for the GPU.
     """
 
     def __init__(
@@ -123,6 +140,10 @@ class KvPool(LayerTensors):
         """Gives the memory that no used page touches back to the device."""
         self._own.trim(current_stream(self._device))
 
+    def evict(self) -> None:
+        """Forgets all cached prefixes. After a change of weights, clear the caches and then call this."""
+        self._own.evict()
+
     def usage(self, group: int | None = None) -> KvUsage:
         return KvUsage(*self._own.usage(ALL_GROUPS if group is None else group))
 
@@ -138,6 +159,8 @@ def free_idle_memory(device_type: int, ordinal: int) -> None:
     gc.collect()
     for pool in list(_pools):
         if pool._device == (device_type, ordinal) and pool._gate.refusal is None:
+            if pool.usage().evictable_pages:
+                pool.evict()
             pool.trim()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
@@ -160,17 +183,20 @@ def streams_that_may_capture(ordinal: int) -> list[int]:
 def native_layer(index: int, layer: object) -> Any:
     match layer:
         case Operator():
-            return [layer._loaded()], [], False, 0
+            return [layer._loaded()], [], False, 0, None
         case [Operator() as reader, Operator() as indexer]:
-            return [reader._loaded(), indexer._loaded()], [], False, 0
+            return [reader._loaded(), indexer._loaded()], [], False, 0, None
         case KvLayer():
             formats = [
                 (name, SPEC_DTYPES.get(dtype_text(dtype), dtype_text(dtype)), [whole(name, size) for size in sizes])
                 for name, (dtype, sizes) in layer.tensors.items()
             ]
-            return [], formats, bool(layer.recurrent), whole("window", layer.window)
+            return [], formats, bool(layer.recurrent), whole("window", layer.window), None
+        case int() if not isinstance(layer, bool):
+            return [], [], False, 0, whole(f"layers[{index}]", layer)
     raise BadInputError(
-        f"layers[{index}]: is of type {type(layer).__name__}, but must be an operator, a pair of them or a KvLayer"
+        f"layers[{index}]: is of type {type(layer).__name__}, but must be an operator, a pair of them, a KvLayer or "
+        "the number of an earlier layer"
     )
 
 

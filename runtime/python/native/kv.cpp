@@ -17,8 +17,12 @@ namespace {
 using Pages = KvPool::Pages;
 using Integer = std::int64_t;
 using NamedFormat = std::tuple<std::string, std::string, std::vector<Integer>>;
-// Either operators, which are the reader and perhaps its indexer; or formats, `recurrent` and `window`.
-using Layer = std::tuple<std::vector<const BoundOperator*>, std::vector<NamedFormat>, bool, Integer>;
+// Either operators, which are the reader and perhaps its indexer; or formats, `recurrent` and `window`; or a source.
+using Layer =
+    std::tuple<std::vector<const BoundOperator*>, std::vector<NamedFormat>, bool, Integer, std::optional<Integer>>;
+using Tokens = std::vector<std::int32_t>;
+using Counts = std::vector<std::pair<Integer, Integer>>;  // by sequence
+using Branches = std::vector<std::pair<Integer, Tokens>>;
 
 struct Pool {
   std::shared_ptr<KvPool> handle;
@@ -74,7 +78,11 @@ Pool create_pool(const Context& context, DeviceId id, const std::vector<Layer>& 
                  Integer budget_bytes) {
   std::vector<kernelgen_kv_layer> layers;
   std::vector<std::vector<kernelgen_kv_format>> formats;
-  for (const auto& [operators, named, recurrent, window] : given) {
+  for (const auto& [operators, named, recurrent, window, source] : given) {
+    if (source) {
+      layers.push_back(kv_shared_layer(*source));
+      continue;
+    }
     std::vector<kernelgen_kv_format>& own = formats.emplace_back();
     for (const auto& [name, dtype, shape] : named) {
       const std::string origin = "layers[" + std::to_string(layers.size()) + "]: " + name;
@@ -94,19 +102,53 @@ Pool create_pool(const Context& context, DeviceId id, const std::vector<Layer>& 
 }
 
 Cache create_cache(const Pool& pool, Integer sequences, Integer length, Integer step_tokens, Integer step_sequences,
-                   Integer rewind_margin) {
-  const kernelgen_kv_cache_options options{0, sequences, length, step_tokens, step_sequences, rewind_margin};
+                   Integer rewind_margin, Integer draft_tokens, bool write_indices) {
+  const std::uint64_t flags = write_indices ? KERNELGEN_KV_CACHE_WRITE_INDICES : 0;
+  const kernelgen_kv_cache_options options{
+      0, sequences, length, step_tokens, step_sequences, rewind_margin, draft_tokens, flags};
   return {pool, shared(making_room(pool.device, [&] { return KvCache(*pool.handle, options); }), pool.device)};
 }
 
-void begin(const Cache& cache, const std::vector<std::pair<Integer, Integer>>& batch, std::uintptr_t stream,
-           Integer padded_tokens, Integer padded_sequences, bool state_in_place) {
+Integer add(const Cache& cache, const Tokens& token_ids, const nb::bytes& salt) {
+  const std::string_view bytes(salt.c_str(), salt.size());
+  return without_gil([&] { return cache.handle->add(token_ids, bytes); });
+}
+
+struct Step {
   std::vector<kernelgen_kv_extension> extensions;
-  extensions.reserve(batch.size());
-  for (const auto& [sequence, new_tokens] : batch) extensions.push_back({sequence, new_tokens});
-  const KvStepOptions options{stream_from(stream), padded_tokens, padded_sequences,
-                              state_in_place ? std::uint64_t{KERNELGEN_KV_STEP_STATE_IN_PLACE} : 0};
-  making_room(cache.pool.device, [&] { cache.handle->begin(extensions, options); });
+  KvStepOptions options;
+};
+
+// `parents` has an entry for every token, or none.
+Step step_of(const Counts& batch, const Tokens& parents, bool drafts, bool state_in_place) {
+  Step step;
+  step.extensions.reserve(batch.size());
+  for (const auto& [sequence, new_tokens] : batch) step.extensions.push_back({sequence, new_tokens});
+  if (drafts) step.options.flags |= KERNELGEN_KV_STEP_DRAFTS;
+  if (state_in_place) step.options.flags |= KERNELGEN_KV_STEP_STATE_IN_PLACE;
+  if (!parents.empty()) step.options.parents = parents.data();
+  return step;
+}
+
+bool fits(const Cache& cache, const Counts& batch, const Tokens& parents, bool drafts, bool state_in_place) {
+  const Step step = step_of(batch, parents, drafts, state_in_place);
+  return without_gil([&] { return cache.handle->fits(step.extensions, step.options); });
+}
+
+void begin(const Cache& cache, const Counts& batch, const Tokens& parents, bool drafts, bool state_in_place,
+           std::uintptr_t stream, Integer padded_tokens, Integer padded_sequences) {
+  Step step = step_of(batch, parents, drafts, state_in_place);
+  step.options.stream = stream_from(stream);
+  step.options.padded_tokens = padded_tokens;
+  step.options.padded_sequences = padded_sequences;
+  making_room(cache.pool.device, [&] { cache.handle->begin(step.extensions, step.options); });
+}
+
+void commit(const Cache& cache, const Counts& counts, const Branches& branches, std::uintptr_t stream) {
+  std::vector<kernelgen_kv_kept> kept;
+  for (const auto& [sequence, count] : counts) kept.push_back({sequence, count, nullptr});
+  for (const auto& [sequence, tokens] : branches) kept.push_back({sequence, std::ssize(tokens), tokens.data()});
+  without_gil([&] { cache.handle->commit(kept, stream_from(stream)); });
 }
 
 // Binds a method of the handle of a Pool or a Cache.
@@ -138,7 +180,7 @@ void use_stream(const KvPool& pool, std::uintptr_t stream) {
 nb::tuple usage(const Pool& pool, int group) {
   const kernelgen_kv_usage found = without_gil([&] { return pool.handle->usage(group); });
   return nb::make_tuple(found.used_pages, found.shared_pages, found.mapped_pages, found.used_bytes, found.mapped_bytes,
-                        found.growths);
+                        found.growths, found.free_pages, found.evictable_pages, found.queried_tokens, found.hit_tokens);
 }
 
 // Those of the cache's step, or with no cache those of the pool.
@@ -183,19 +225,22 @@ void bind_kv(nb::module_& module) {
       .def("use_stream", [](const Pool& pool, std::uintptr_t stream) { use_stream(*pool.handle, stream); })
       .def("trim", [](const Pool& pool,
                       std::uintptr_t stream) { without_gil([&] { pool.handle->trim(stream_from(stream)); }); })
+      .def("evict", method<Pool>(&KvPool::evict))
       .def("usage", &usage);
 
   nb::class_<Cache>(module, "Cache")
       .def(nb::new_(&create_cache))
       .def("views", [](const Cache& cache, int layer) { return views_of(cache.pool, cache.handle, layer); })
-      .def("add", method<Cache>(&KvCache::add))
+      .def("add", &add)
+      .def("set_tokens", method<Cache>(&KvCache::set_tokens))
       .def("length", method<Cache>(&KvCache::length))
       .def("fork", method<Cache>(&KvCache::fork))
       .def("rewind", method<Cache>(&KvCache::rewind))
       .def("remove", method<Cache>(&KvCache::remove))
       .def("clear", method<Cache>(&KvCache::clear))
+      .def("fits", &fits)
       .def("begin", &begin)
-      .def("commit", method<Cache>(&KvCache::commit))
+      .def("commit", &commit)
       .def("abandon", method<Cache>(&KvCache::abandon));
 }
 
