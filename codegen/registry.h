@@ -20,6 +20,7 @@ Factory<DsaSlotsSpec> dsa_slots;
 Factory<KvAppendSpec> kv_append;
 Factory<KvGatherSpec> kv_gather;
 Factory<KvCopyPagesSpec> kv_copy_pages;
+Factory<KvPackSpec> kv_pack;
 Factory<MergeSpec> merge_attention;
 
 template <auto*... kFactories>
@@ -32,7 +33,7 @@ using Registry = FactoryList<
     mla_sm90, mla_sm80, mla_append,
     kda_sm80,
     dsa_index_sm90, dsa_index_sm80, dsa_append, dsa_gather, dsa_slots,
-    kv_append, kv_gather, kv_copy_pages,
+    kv_append, kv_gather, kv_copy_pages, kv_pack,
     merge_attention>;
 // clang-format on
 

@@ -16,8 +16,9 @@
 namespace kernelgen {
 
 // The registry of operators. Each has the members kOp, field_table, read, signature, caches and check_metadata.
-using OperatorSpec = std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec, MergeSpec,
-                                  MlaSpec, MlaAppendSpec, DsaAppendSpec, DsaGatherSpec, DsaIndexSpec, DsaSlotsSpec>;
+using OperatorSpec =
+    std::variant<AttentionSpec, KdaSpec, KvAppendSpec, KvGatherSpec, KvCopyPagesSpec, KvPackSpec, MergeSpec, MlaSpec,
+                 MlaAppendSpec, DsaAppendSpec, DsaGatherSpec, DsaIndexSpec, DsaSlotsSpec>;
 
 struct OperatorReader {
   std::string_view op;

@@ -131,6 +131,13 @@ FreeSizes sizes_for(const KvCopyPagesSpec& /*spec*/, const Workload& workload) {
   return {{"pairs", rows_of(workload)}, {"P", 2 * workload.total(&Sequence::q_len) + 1}};
 }
 
+// Each token stands for a page of two parts, which fill most of it.
+FreeSizes sizes_for(const KvPackSpec& /*spec*/, const Workload& workload) {
+  constexpr int64_t kPageBytes = 8192;
+  const int64_t entries = rows_of(workload);
+  return {{"E", entries}, {"P", entries + 1}, {"page_bytes", kPageBytes}, {"parts", 2}, {"N", entries * kPageBytes}};
+}
+
 FreeSizes sizes_for(const MlaSpec& spec, const Workload& workload) { return batch_sizes(workload, spec.page_size); }
 
 FreeSizes sizes_for(const MlaAppendSpec& spec, const Workload& workload) {

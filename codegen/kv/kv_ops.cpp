@@ -1,7 +1,8 @@
-// kv_append, kv_gather and kv_copy_pages: one kernel each.
+// kv_append, kv_gather, kv_copy_pages and kv_pack: one kernel each.
 
 #include "codegen/kv/token_argument.h"
 #include "codegen/registry.h"
+#include "templates/kv/pack_tables.cuh"
 
 namespace kernelgen {
 namespace {
@@ -92,6 +93,28 @@ ImplementationPtr kv_copy_pages(const KvCopyPagesSpec& spec, const Target& /*tar
     argument.bind(argument.params().sources, "src");
     argument.bind(argument.params().targets, "dst");
     return argument.launch(call, "src", {.blocks = kg::ceil_div(spec.page_bytes, kg::kv::kCopyBlockBytes)});
+  });
+}
+
+ImplementationPtr kv_pack(const KvPackSpec& /*spec*/, const Target& /*target*/, const Choices& /*choices*/) {
+  constexpr int kBlockBytes = kg::kv::kPackBlockVecs * kg::kv::kPackVecBytes;
+  const auto emit = [] {
+    const std::string tiles = formatted("{} packed bytes", int{kBlockBytes});
+    return KernelStub().finish({"kv/pack.cuh", "pack", "kv_pack", kg::kv::kPackThreads, 1, 0, tiles, "PackParams"});
+  };
+  return single_kernel(emit, [](const Machine&, const CallView& call) {
+    TokenArgument<kg::kv::PackParams> argument(call);
+    kg::kv::PackParams& params = argument.params();
+    const TensorLayout& pages = argument.bind_matrix(params.pages, "pages", 0);
+    params.page_count = static_cast<int>(pages.sizes[0]);
+    params.page_bytes = pages.sizes[1];
+    params.entry_count = static_cast<int>(argument.bind_matrix(params.entries, "entries", 0).sizes[0]);
+    params.part_count = static_cast<int>(argument.bind_matrix(params.parts, "parts", 0).sizes[0]);
+    params.packed_vecs = static_cast<int>(argument.bind(params.packed, "packed").sizes[0] / kg::kv::kPackVecBytes);
+    argument.bind(params.task, "task");
+    argument.bind(params.checksum, "checksum");
+    argument.bind_faults(params.faults, KvPackSpec::kOp);
+    return argument.launch(call, "packed", {.entries = kBlockBytes});
   });
 }
 

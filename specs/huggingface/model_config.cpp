@@ -95,6 +95,7 @@ std::vector<ModelSpec> specs_for_model(std::string_view config_bytes, std::strin
     SpecList specs(type.family, is_set(whole["dtype"]) || is_set(whole["torch_dtype"]) ? whole : text, chosen);
     (is_drafter ? derive_block_drafter : type.derive)(text, specs);
     specs.add_untyped("kv-copy-pages", "sequence cache's tables", "kv_copy_pages", {{"page_bytes", kTableLineBytes}});
+    specs.add_untyped("kv-pack", "sequence cache's transfers", "kv_pack", {});
     return std::move(specs).take();
   };
   std::vector<ModelSpec> specs = derive(options);

@@ -1,8 +1,11 @@
 #include "specs/ops/kv.h"
 
+#include <algorithm>
+
 #include "specs/paging.h"
 #include "specs/spec_fields.h"
 #include "support/error.h"
+#include "support/in_range.h"
 
 namespace kernelgen {
 namespace {
@@ -117,6 +120,50 @@ void KvCopyPagesSpec::check_metadata(const HostMetadata& metadata) {
     if (const auto writer = written.writer_of(sources.at(pair)); writer && is_live(pair)) {
       refuse("src[{}] is {}, but so is dst[{}], and no page can be both read and written", pair, sources.at(pair),
              *writer);
+    }
+  }
+}
+
+FieldTable KvPackSpec::field_table() { return {}; }
+
+Signature KvPackSpec::signature() {
+  using enum TensorRole;
+  return {{"pages", kInPlace, DType::kUint8, {Extent::free("P"), Extent::free("page_bytes")}},
+          {"entries", kMetadata, DType::kInt32, {Extent::free("E"), Extent::fixed("columns", 3)}},
+          {"parts", kMetadata, DType::kInt32, {Extent::free("parts"), Extent::fixed("columns", 4)}},
+          {"task", kMetadata, DType::kInt64, {Extent::fixed("columns", 4)}},
+          {"packed", kInPlace, DType::kUint8, {Extent::free("N")}, kVectorAlignment},
+          {"checksum", kInPlace, DType::kUint8, {Extent::fixed("checksum_bytes", 8)}, 8}};
+}
+
+void KvPackSpec::check_metadata(const HostMetadata& metadata) {
+  const IndexTensor entries = metadata["entries"];
+  const IndexTensor parts = metadata["parts"];
+  const IndexTensor task = metadata["task"];
+  const auto& pages = metadata.call()["pages"].sizes;
+  std::int64_t record = 0;
+  for (std::int64_t part = 0; part < parts.size(); ++part) {
+    if (std::min({parts.at(part, 0), parts.at(part, 1), parts.at(part, 2), parts.at(part, 3) - record}) < 0) {
+      refuse("parts[{}] has a negative number, or ends before the part before it", part);
+    }
+    record = parts.at(part, 3);
+  }
+  const std::int64_t first = in_range("task[0]", task.at(0), 0, entries.size() * record);
+  const std::int64_t room = metadata.call()["packed"].sizes[0] / kVectorAlignment;
+  const std::int64_t end = first + in_range("task[1]", task.at(1), 0, std::min(room, entries.size() * record - first));
+  if (first == end) return;
+  for (std::int64_t entry = first / record; entry * record < end; ++entry) {
+    const std::int64_t page = entries.at(entry, 0);
+    if (page < 0 || page >= pages[0]) refuse("entries[{}, 0] is {}, but there are {} pages", entry, page, pages[0]);
+    const std::int64_t first_row = entries.at(entry, 1);
+    const std::int64_t rows = entries.at(entry, 2);
+    for (std::int64_t part = 0; part < parts.size(); ++part) {
+      const std::int64_t row_bytes = parts.at(part, 1);
+      const std::int64_t bytes = std::min(rows * row_bytes, parts.at(part, 2));
+      if (first_row < 0 || rows < 0 || parts.at(part, 0) + first_row * row_bytes + bytes > pages[1]) {
+        refuse("entries[{}] has {} rows from {} on, which in parts[{}] leave a page of {} bytes", entry, rows,
+               first_row, part, pages[1]);
+      }
     }
   }
 }

@@ -50,4 +50,16 @@ struct KvCopyPagesSpec {
   static Caches caches() { return {{"pages"}}; }
 };
 
+// Gathers rows of pages into a dense stream of records, or scatters them back. templates/kv/pack_tables.cuh describes
+// its tables.
+struct KvPackSpec {
+  static constexpr std::string_view kOp = "kv_pack";
+
+  static FieldTable field_table();
+  static KvPackSpec read(const SpecFields& /*fields*/) { return {}; }
+  static Signature signature();
+  static void check_metadata(const HostMetadata& metadata);
+  static Caches caches() { return {}; }
+};
+
 }  // namespace kernelgen

@@ -52,4 +52,23 @@ struct TokenTiling {
 inline constexpr int kCopyThreads = 256;
 inline constexpr int kCopyBlockBytes = 16 << 10;
 
+struct PackParams {
+  Matrix pages;
+  Matrix entries;
+  Matrix parts;
+  u64 task;
+  u64 packed;
+  u64 checksum;
+  FaultSink faults;
+  i64 page_bytes;
+  int page_count;
+  int entry_count;
+  int part_count;
+  int packed_vecs;
+};
+
+inline constexpr int kPackThreads = 128;
+inline constexpr int kPackWarpVecs = 256;
+inline constexpr int kPackBlockVecs = kPackThreads / kWarpSize * kPackWarpVecs;
+
 }  // namespace kg::kv

@@ -1,4 +1,4 @@
-// kv_append, kv_gather and kv_copy_pages against the reference.
+// kv_append, kv_gather, kv_copy_pages and kv_pack against the reference.
 
 #include <cstring>
 #include <limits>
@@ -153,6 +153,27 @@ TEST(KvOps, WrongMetadataIsNamed) {
   EXPECT_EQ(refusal(copy_spec(16), "src", 5), "src[1] is 5, but there are 5 pages");
   EXPECT_THAT(refusal(copy_spec(16), "dst", 2), HasSubstr("dst[1] is 2, but so is dst[0]"));
   EXPECT_THAT(refusal(copy_spec(16), "src", 2), HasSubstr("src[1] is 2, but so is dst[0]"));
+}
+
+TEST(KvOps, PacksAndUnpacksAnyStretchOfTheRecords) {
+  const Rig rig(R"({"op": "kv_pack"})");
+  TensorSet inputs = rig.random_inputs("q=5+pad=1");
+  rig.check(inputs);
+  for (const double unpacks : {0, 1}) {
+    inputs.at("task") = HostTensor(DType::kInt64, {4}, {499, 1510, unpacks, unpacks - 1});
+    rig.check(inputs);
+  }
+  for (const auto& [name, index, value, text] : {std::tuple("entries", 3, 7, "entries[1, 0] is 7, but"),
+                                                 {"entries", 4, 90, "entries[1] "},
+                                                 {"task", 0, -1, "task[0] is -1, but"},
+                                                 {"task", 1, 4000, "task[1] is 4000, but"}}) {
+    TensorSet wrong = inputs;
+    wrong.at("entries").write(15, std::vector<double>{0, 0, 0});
+    wrong.at(name).set(index, value);
+    EXPECT_THAT(rig.run(wrong).fault, HasSubstr(text));
+    EXPECT_THAT(error_message(ErrorKind::kBadInput, [&] { harness::check_inputs(rig.spec(), wrong); }),
+                HasSubstr(text));
+  }
 }
 
 TEST(KvOps, AppendMovesEachByteAboutOnce) {

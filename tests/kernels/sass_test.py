@@ -56,6 +56,7 @@ EVERY_OPERATOR = [
     {"op": "kv_append", "rope": "half", "num_heads": 8} | CACHE,
     {"op": "kv_gather"} | CACHE,
     {"op": "kv_copy_pages", "page_bytes": 4096},
+    {"op": "kv_pack"},
     {"op": "merge_attention", "dtype": "fp16", "num_heads": 3, "head_dim": 64},
     {"op": "mla_append", "page_size": 12, "kv_dtype": "fp8_block"},
     {"op": "dsa_append", "page_size": 12},

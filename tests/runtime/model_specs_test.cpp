@@ -20,7 +20,7 @@ void count_call(void* calls, const char* /*name*/, const char* /*json*/) { ++*st
 
 TEST(ModelSpecs, ComeByName) {
   EXPECT_THAT(model_specs(kConfig), ElementsAre(Key("llama-append"), Key("llama-append-rope"), Key("llama-attention"),
-                                                Key("llama-kv-copy-pages")));
+                                                Key("llama-kv-copy-pages"), Key("llama-kv-pack")));
 }
 
 TEST(ModelSpecs, FollowEveryOption) {
@@ -33,7 +33,7 @@ TEST(ModelSpecs, FollowEveryOption) {
 TEST(ModelSpecs, NeedNoOptions) {
   int calls = 0;
   EXPECT_EQ(kernelgen_model_specs(kConfig.data(), kConfig.size(), nullptr, count_call, &calls), KERNELGEN_OK);
-  EXPECT_EQ(calls, 4);
+  EXPECT_EQ(calls, 5);
 }
 
 TEST(ModelSpecs, ARefusalNamesItsCauseAndGivesNone) {

@@ -78,7 +78,7 @@ TEST(ModelConfig, GivesEachModelItsSpecs) {
   for (const auto& [model, family, roles] : models) {
     std::string expected;
     for (const char* role : roles) expected += formatted("{}-{} ", family, role);
-    EXPECT_EQ(stems(config(model)), expected + family + "-kv-copy-pages");
+    EXPECT_EQ(stems(config(model)), formatted("{0}{1}-kv-copy-pages {1}-kv-pack", expected, family));
   }
   expect_fields(derived(config("gpt2")), "gpt2-kv-copy-pages", R"("op": "kv_copy_pages", "page_bytes": 64)");
 }

@@ -1,12 +1,15 @@
-// kv_append, kv_gather and kv_copy_pages. Only a workload's count of tokens matters, and padding rows get the slot -1.
+// kv_append, kv_gather, kv_copy_pages and kv_pack. Only a workload's count of tokens matters, and padding rows get the
+// slot -1.
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <span>
 #include <string>
 #include <tuple>
 #include <utility>
 
+#include "templates/kv/pack_tables.cuh"
 #include "tools/reference/formats.h"
 #include "tools/reference/ops/table.h"
 
@@ -166,6 +169,65 @@ UsefulWork useful_work(const KvCopyPagesSpec& spec, const Workload& workload) {
   return {.bytes = 2 * workload.total(&Sequence::q_len) * (int64_t{spec.page_bytes} + bytes_of(DType::kInt32))};
 }
 
+// Pages of 16 rows in two arrays, of which the second is not aligned. The task packs all entries but the padding.
+void add_inputs(const KvPackSpec& /*spec*/, RandomInputs& inputs) {
+  constexpr int kRows = 16;
+  constexpr double kRecordVecs = 503;
+  const int64_t count = inputs.workload().total(&Sequence::q_len);
+  const std::vector<int64_t> order = inputs.random().permutation(inputs.extent("P"));
+  std::vector<double> entries;
+  for (int64_t entry = 0; entry < count; ++entry) {
+    const int64_t first_row = inputs.random().integer(0, 1);
+    const int64_t rows = kRows - first_row - inputs.random().integer(0, 1);
+    for (const int64_t value : {order[entry], first_row, rows}) entries.push_back(static_cast<double>(value));
+  }
+  inputs.add("entries", entries);
+  inputs.add("parts", std::vector<double>{0, 496, kRows * 496, 496, 8003, 7, kRows * 7, kRecordVecs});
+  inputs.add("task", std::vector<double>{0, static_cast<double>(count) * kRecordVecs, 0, 5});
+  for (const char* name : {"pages", "packed", "checksum"}) inputs.add_bytes(name);
+}
+
+std::vector<ExpectedTensor> expected(const KvPackSpec& /*spec*/, const TensorSet& inputs) {
+  constexpr int64_t kVec = kg::kv::kPackVecBytes;
+  HostTensor pages = inputs.at("pages");
+  HostTensor packed = inputs.at("packed");
+  HostTensor checksum = inputs.at("checksum");
+  const auto at = [&](const char* name, int64_t row, int64_t column = 0) {
+    return inputs.at(name).get_integer(row * inputs.at(name).stride(0) + column);
+  };
+  const int64_t bytes = at("task", 1) * kVec;
+  const bool unpacks = at("task", 2) != 0;
+  int64_t position = -at("task", 0) * kVec;  // in `packed`
+  for (int64_t entry = 0; position < bytes; ++entry) {
+    const int64_t record = position;
+    for (int64_t part = 0; part < inputs.at("parts").size(0); ++part) {
+      const int64_t row_bytes = at("parts", part, 1);
+      const int64_t start =
+          at("entries", entry) * pages.size(1) + at("parts", part) + at("entries", entry, 1) * row_bytes;
+      const int64_t own = std::min(at("entries", entry, 2) * row_bytes, at("parts", part, 2));
+      for (int64_t byte = 0, end = record + at("parts", part, 3) * kVec; position < end; ++byte, ++position) {
+        if (position < 0 || position >= bytes) continue;
+        if (!unpacks) packed.data()[position] = byte < own ? pages.data()[start + byte] : std::byte{};
+        if (unpacks && byte < own) pages.data()[start + byte] = packed.data()[position];
+      }
+    }
+  }
+  if (const int64_t first_word = at("task", 3); !unpacks && first_word >= 0) {
+    std::uint64_t sum = 0;
+    std::memcpy(&sum, checksum.data(), sizeof sum);
+    for (std::uint64_t index = 0, word = 0; std::cmp_less(index * sizeof word, bytes); ++index) {
+      std::memcpy(&word, packed.data() + index * sizeof word, sizeof word);
+      sum += kg::kv::checksum_term(word, first_word + index);
+    }
+    std::memcpy(checksum.data(), &sum, sizeof sum);
+  }
+  return {expecting("pages", pages, 0), expecting("packed", packed, 0), expecting("checksum", checksum, 0)};
+}
+
+UsefulWork useful_work(const KvPackSpec& spec, const Workload& workload) {
+  return {.bytes = 2 * workload.total(&Sequence::q_len) * free_sizes(spec, workload).at("page_bytes")};
+}
+
 }  // namespace
 
 OperatorReference<KvAppendSpec> reference_for(const KvAppendSpec& /*spec*/) {
@@ -181,6 +243,13 @@ OperatorReference<KvCopyPagesSpec> reference_for(const KvCopyPagesSpec& /*spec*/
           expected,
           useful_work,
           {.run = "q=9+pad=2", .simulated_bench = {"q=16"}, .timed_bench = {"q=1", "q=256"}}};
+}
+
+OperatorReference<KvPackSpec> reference_for(const KvPackSpec& /*spec*/) {
+  return {add_inputs,
+          expected,
+          useful_work,
+          {.run = "q=9+pad=2", .simulated_bench = {"q=16"}, .timed_bench = {"q=16", "q=4096"}}};
 }
 
 }  // namespace kernelgen::harness

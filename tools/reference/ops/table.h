@@ -28,6 +28,7 @@ OperatorReference<KdaSpec> reference_for(const KdaSpec& spec);
 OperatorReference<KvAppendSpec> reference_for(const KvAppendSpec& spec);
 OperatorReference<KvCopyPagesSpec> reference_for(const KvCopyPagesSpec& spec);
 OperatorReference<KvGatherSpec> reference_for(const KvGatherSpec& spec);
+OperatorReference<KvPackSpec> reference_for(const KvPackSpec& spec);
 OperatorReference<MergeSpec> reference_for(const MergeSpec& spec);
 OperatorReference<MlaSpec> reference_for(const MlaSpec& spec);
 OperatorReference<MlaAppendSpec> reference_for(const MlaAppendSpec& spec);
