@@ -148,8 +148,16 @@ class KdaArgument : public ArgumentBuilder<kg::kda::Params> {
       params().conv_state.slot_stride = bind_matrix(params().conv_state.first, "conv_state", 1).byte_stride(0);
     }
     const TensorLayout& indices = bind_matrix(params().state_indices, "state_indices", 0);
-    params().draft_width = spec.speculative ? static_cast<int>(indices.sizes[1]) : 1;
-    if (spec.speculative) bind(params().num_accepted, "num_accepted");
+    if (spec.speculative) {
+      params().index_columns = static_cast<int>(indices.sizes[1]);
+      bind(params().num_accepted, "num_accepted");
+    } else {
+      bind(params().write_indices, "write_indices");
+    }
+    if (spec.checkpoint_tokens) {
+      params().index_columns =
+          static_cast<int>(bind_matrix(params().checkpoint_indices, "checkpoint_indices", 0).sizes[1]);
+    }
     bind(params().has_state, "has_state");
     bind(params().cu_seqlens, "cu_seqlens");
     params().sequence_count = static_cast<int>(batch.sequences);

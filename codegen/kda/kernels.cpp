@@ -41,6 +41,7 @@ KernelStub config_of(const KdaKernels& kernels) {
   stub.constant("kConvWidth", spec.conv_width.value_or(0));
   stub.constant("kNormEps", spec.norm_eps);
   stub.constant("kSpeculative", spec.speculative);
+  stub.constant("kCheckpointTokens", spec.checkpoint_tokens.value_or(0));
   return stub;
 }
 

@@ -27,6 +27,7 @@ struct RuleText {
 
 constexpr std::string_view kOffsetsReason = "offsets cannot decrease, nor leave the rows that they cut up";
 constexpr std::string_view kPageReason = "a query needs this entry, so it must be a page of the cache";
+constexpr std::string_view kStateReason = "it must be a slot of state, or negative";
 constexpr std::string_view kCopyReason = "it must be one of the pages, or negative";
 
 constexpr auto kRuleTexts = std::to_array<RuleText>({
@@ -46,7 +47,9 @@ constexpr auto kRuleTexts = std::to_array<RuleText>({
     {Rule::kRopePosition, "positions", "it must be a row of cos_sin"},
     {Rule::kSourcePage, "src", kCopyReason},
     {Rule::kTargetPage, "dst", kCopyReason},
-    {Rule::kStateSlot, "state_indices", "it must be a slot of state, or negative"},
+    {Rule::kStateSlot, "state_indices", kStateReason},
+    {Rule::kWriteSlot, "write_indices", kStateReason},
+    {Rule::kCheckpointSlot, "checkpoint_indices", kStateReason},
     {Rule::kAcceptedTokens, "num_accepted", "it runs from 1 to the width of state_indices"},
     {Rule::kDraftTokens, "cu_seqlens", "a sequence cannot have more tokens than a row of state_indices has slots"},
 });

@@ -27,6 +27,8 @@ enum class Rule : int {
   kStateSlot,
   kAcceptedTokens,
   kDraftTokens,
+  kWriteSlot,
+  kCheckpointSlot,
 };
 
 // A tensor of one dimension has no column.

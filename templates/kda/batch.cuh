@@ -37,25 +37,33 @@ struct Sequence {
   int first_token;
   int length;
   int start_slot;           // kNoSlot for padding, whose output is zero
+  int final_slot;           // for the states after the last token, or kNoSlot. A draft has none
   bool resumes;             // or else starts from zeros, whatever the slot holds
-  bool continues = false;   // earlier tokens of the sequence lie before first_token
-  bool ends = true;         // no later ones follow, so the state is to be stored
+  int earlier_tokens = 0;   // of the sequence, before first_token
   int part_seat = kNoSeat;  // if kda_join has left the start state in the workspace
 
   static Sequence read(const Params& params, int index) {
     const int first_token = read_offset(params.cu_seqlens, index, params.token_count);
     const int end_token = read_offset(params.cu_seqlens, index + 1, params.token_count);
-    const int start = Config::kSpeculative ? larger(read_index(params.num_accepted, index), 1) - 1 : 0;
     const bool resumes = params.has_state == 0 || read_constant<char>(params.has_state, index) != 0;
-    return {index, first_token, larger(end_token - first_token, 0), read_slot(params, index, start), resumes};
+    Sequence sequence{index, first_token, larger(end_token - first_token, 0), kNoSlot, kNoSlot, resumes};
+    if constexpr (Config::kSpeculative) {
+      sequence.start_slot = sequence.slot_after(params, larger(read_index(params.num_accepted, index), 1) - 1);
+    } else {
+      sequence.start_slot = read_slot(params, params.state_indices.address, index);
+      sequence.final_slot =
+          read_slot(params, params.write_indices != 0 ? params.write_indices : params.state_indices.address, index);
+    }
+    return sequence;
   }
 
   // `tokens` starts at a whole chunk.
   Sequence run_of(Span tokens) const {
-    return {index,   first_token + tokens.begin, tokens.size(),       start_slot,
-            resumes, tokens.begin != 0,          tokens.end == length};
+    const int slot = tokens.end == length ? final_slot : kNoSlot;
+    return {index, first_token + tokens.begin, tokens.size(), start_slot, slot, resumes, tokens.begin};
   }
 
+  bool continues() const { return earlier_tokens != 0; }
   bool has_start_state() const { return resumes || part_seat != kNoSeat; }
   Matrix start_state(const Params& params, int value_head) const {
     return part_seat == kNoSeat ? params.state.at(start_slot, value_head)
@@ -65,17 +73,46 @@ struct Sequence {
   // Whether the chunked kernels have anything to do for it.
   bool has_chunks(const Params& params) const { return length > params.longest_decode; }
 
-  // Where the states go once this token is taken in, or kNoSlot.
+  // Where the states go once this token is taken in, or kNoSlot. Checkpoints are apart from this.
   int slot_after(const Params& params, int token) const {
-    if constexpr (Config::kSpeculative) return read_slot(params, index, token);
-    return token == length - 1 ? start_slot : kNoSlot;
+    if constexpr (Config::kSpeculative) return slot_in_row(params, params.state_indices, token);
+    return token == length - 1 ? final_slot : kNoSlot;
+  }
+
+  // Whether a whole sequence writes the states that it reads.
+  bool overwrites_start(const Params& params) const {
+    bool found = final_slot == start_slot;
+#pragma unroll 1
+    for (int token = 0; Config::kSpeculative && !found && token < length; ++token)
+      found = slot_after(params, token) == start_slot;
+    return found && resumes;
+  }
+
+  // The tokens that follow the first `done`, up to the next checkpoint or the end.
+  int tokens_to_checkpoint(int done) const {
+    if constexpr (kInterval != 0) return smaller<int>(kInterval - (earlier_tokens + done) % kInterval, length - done);
+    return length - done;
+  }
+
+  // The slot of the checkpoint after `done` tokens, or kNoSlot.
+  int checkpoint_after(const Params& params, int done) const {
+    if constexpr (kInterval != 0) {
+      const u32 tokens = earlier_tokens + done;
+      if (tokens % kInterval == 0) return slot_in_row(params, params.checkpoint_indices, tokens / kInterval - 1);
+    }
+    return kNoSlot;
   }
 
  private:
-  static int read_slot(const Params& params, int index, int column) {
-    if (column >= params.draft_width) return kNoSlot;
-    const int slot = read_index(params.state_indices.row(index), column);
+  static constexpr u32 kInterval = Config::kCheckpointTokens;
+
+  static int read_slot(const Params& params, u64 indices, int entry) {
+    const int slot = read_index(indices, entry);
     return slot >= 0 && slot < params.slot_count ? slot : kNoSlot;
+  }
+
+  int slot_in_row(const Params& params, Matrix indices, int column) const {
+    return column < params.index_columns ? read_slot(params, indices.row(index), column) : kNoSlot;
   }
 };
 
@@ -142,7 +179,7 @@ struct RawRow {
 // A projection's input for a token. Tokens before the sequence's first, which are negative, come from conv_state.
 template <class Config>
 RawRow raw_row(const Params& params, const Sequence<Config>& sequence, const Projection& projection, int token) {
-  if (Config::kConvWidth == 0 || token >= 0 || sequence.continues) {
+  if (Config::kConvWidth == 0 || token >= 0 || sequence.continues()) {
     return {projection.tensor.at(sequence.first_token + token, projection.head), token < sequence.length};
   }
   const int row = Config::kConvWidth - 1 + token;
@@ -150,21 +187,41 @@ RawRow raw_row(const Params& params, const Sequence<Config>& sequence, const Pro
           sequence.resumes && row >= 0};
 }
 
+inline void check_slot(const Params& params, Auditor& auditor, Rule rule, Entry entry, int slot) {
+  auditor.require(rule, entry, larger(slot, -1), -1, params.slot_count - 1);
+}
+
 // A sequence that starts from a negative slot is padding. Where num_accepted names no column, the first decides.
 inline void check_draft(const Params& params, Auditor& auditor, int sequence, Span tokens) {
   const auto slot_in = [&](int column) { return read_index(params.state_indices.row(sequence), column); };
-  const auto check_slot = [&](int column) {
-    auditor.require(Rule::kStateSlot, {sequence, column}, larger(slot_in(column), -1), -1, params.slot_count - 1);
+  const auto check_column = [&](int column) {
+    check_slot(params, auditor, Rule::kStateSlot, {sequence, column}, slot_in(column));
   };
   const int accepted = read_index(params.num_accepted, sequence);
-  const int start = accepted >= 1 && accepted <= params.draft_width ? accepted - 1 : 0;
-  if (params.draft_width != 0 && slot_in(start) < 0) return;
-  if (!auditor.require(Rule::kAcceptedTokens, {sequence}, accepted, 1, params.draft_width)) return;
-  const int most_tokens = smaller(tokens.size(), params.draft_width);
+  const int start = accepted >= 1 && accepted <= params.index_columns ? accepted - 1 : 0;
+  if (params.index_columns != 0 && slot_in(start) < 0) return;
+  if (!auditor.require(Rule::kAcceptedTokens, {sequence}, accepted, 1, params.index_columns)) return;
+  const int most_tokens = smaller(tokens.size(), params.index_columns);
   auditor.require(Rule::kDraftTokens, {sequence + 1}, tokens.end, 0, tokens.begin + most_tokens);
-  check_slot(start);
+  check_column(start);
 #pragma unroll 1
-  for (int token = 0; token < most_tokens; ++token) check_slot(token);
+  for (int token = 0; token < most_tokens; ++token) check_column(token);
+}
+
+template <class Config>
+void check_slots(const Params& params, Auditor& auditor, int sequence, Span tokens) {
+  const int start = read_index(params.state_indices.address, sequence);
+  if (start < 0) return;
+  check_slot(params, auditor, Rule::kStateSlot, {sequence}, start);
+  if (params.write_indices != 0)
+    check_slot(params, auditor, Rule::kWriteSlot, {sequence}, read_index(params.write_indices, sequence));
+  if constexpr (Config::kCheckpointTokens != 0) {
+#pragma unroll 1
+    for (int column = 0; column < smaller(tokens.size() / Config::kCheckpointTokens, params.index_columns); ++column) {
+      check_slot(params, auditor, Rule::kCheckpointSlot, {sequence, column},
+                 read_index(params.checkpoint_indices.row(sequence), column));
+    }
+  }
 }
 
 // Does this block's share of the audit, and tells whether that is all its work.
@@ -176,8 +233,7 @@ bool audit_in_last_blocks(const Params& params) {
     const Span tokens = auditor.checked_span(Rule::kTokenOffset, params.cu_seqlens, sequence, params.token_count);
     if (tokens.empty()) return;
     if constexpr (Config::kSpeculative) return check_draft(params, auditor, sequence, tokens);
-    const int slot = read_index(params.state_indices.row(sequence), 0);
-    auditor.require(Rule::kStateSlot, {sequence}, larger(slot, -1), -1, params.slot_count - 1);
+    check_slots<Config>(params, auditor, sequence, tokens);
   });
   if (params.audit.zeroes_output != 0) {
     auditor.for_each_padding_row(params.cu_seqlens, params.sequence_count, params.token_count, [&](int token) {

@@ -17,6 +17,7 @@ struct HeadRun {
   int first_column;
 
   HeadProjections<Config> projections() const { return {params, value_head}; }
+  int slice() const { return first_column / Config::kRing.chunk.columns; }
   int chunks() const { return ceil_div(sequence.length, kChunkTokens); }
   // The first token of the chunk that is taken in after `turn` others.
   int first_of(int turn) const { return (Config::kBackwards ? chunks() - 1 - turn : turn) * kChunkTokens; }

@@ -1,4 +1,4 @@
-// Updates the short convolution's state in place, after its last read.
+// Writes the short convolution's state. Where that is in place, it must come after the last read.
 #pragma once
 
 #include "common/arrival_flags.cuh"
@@ -39,15 +39,12 @@ void slide_conv_window(const Params& params, const Sequence<Config>& sequence, c
 }
 
 // All kBlocks of a q/k head read its channels, so only the last may write. Their flags lie in the oldest row of their
-// own value channels, in a slot that will be written.
+// own value channels, in the start slot. Any other slot may hold anything, even a flag.
 template <int kBlocks, class Config>
 bool arrives_last(const Params& params, const Sequence<Config>& sequence, int key_head, int block) {
   constexpr int kPerKey = Config::kValueHeadsPerKey;
-  int slot = Config::kSpeculative ? kNoSlot : sequence.start_slot;
-  for (int token = 0; slot == kNoSlot && token < sequence.length; ++token) slot = sequence.slot_after(params, token);
-  if (slot == kNoSlot) return false;
   const Projection first = HeadProjections<Config>{params, key_head * kPerKey}.values();
-  const u64 flags = params.conv_state.at(slot).row(0) + 2 * first.first_channel;
+  const u64 flags = params.conv_state.at(sequence.start_slot).row(0) + 2 * first.first_channel;
   return ArrivalFlags(flags, 2 * kPerKey * Config::kValueDim / kBlocks, kBlocks).arrive(block);
 }
 
@@ -72,15 +69,35 @@ template <int kHeadBlocks, class Config>
 void update_conv_state(const Params& params, const Sequence<Config>& part, int value_head, int slice = 0) {
   if constexpr (Config::kConvWidth != 0) {
     constexpr int kBlocks = Config::kValueHeadsPerKey * kHeadBlocks;
-    if (part.continues) return;
-    const auto sequence = part.ends ? part : Sequence<Config>::read(params, part.index);
+    if (part.continues()) return;
+    const auto sequence = part.part_seat == kNoSeat ? part : Sequence<Config>::read(params, part.index);
     const int key_head = value_head / Config::kValueHeadsPerKey;
     if constexpr (kBlocks > 1) {
-      // No block reads the slot of a sequence that starts afresh, and it may hold anything, even a flag.
       const int block = (value_head * kHeadBlocks + slice) % kBlocks;
-      if (sequence.resumes ? !arrives_last<kBlocks>(params, sequence, key_head, block) : block != 0) return;
+      if (sequence.overwrites_start(params) ? !arrives_last<kBlocks>(params, sequence, key_head, block) : block != 0)
+        return;
     }
     write_conv_state<(kBlocks > 1)>(params, sequence, key_head);
+  }
+}
+
+// A checkpoint's rows are inputs of this call, and no block reads its slot, so it may be written at any time. The first
+// kWarps of each of a q/k head's blocks call this, and share out the checkpoints of their run.
+template <int kHeadBlocks, int kWarps, class Config>
+void write_conv_checkpoints(const Params& params, const Sequence<Config>& run, int value_head, int slice = 0) {
+  if constexpr (Config::kConvWidth != 0 && Config::kCheckpointTokens != 0) {
+    constexpr int kBlocks = Config::kValueHeadsPerKey * kHeadBlocks;
+    constexpr i64 kInterval = Config::kCheckpointTokens;
+    const int own = warp_index() * kBlocks + (value_head * kHeadBlocks + slice) % kBlocks;
+#pragma unroll 1
+    for (i64 done = run.tokens_to_checkpoint(0) + own * kInterval; done <= run.length;
+         done += kWarps * kBlocks * kInterval) {
+      Sequence<Config> up_to_checkpoint = run;
+      up_to_checkpoint.length = static_cast<int>(done);
+      up_to_checkpoint.final_slot = run.checkpoint_after(params, up_to_checkpoint.length);
+      if (up_to_checkpoint.final_slot != kNoSlot)
+        write_conv_state<false>(params, up_to_checkpoint, value_head / Config::kValueHeadsPerKey);
+    }
   }
 }
 

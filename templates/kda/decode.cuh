@@ -47,7 +47,7 @@ struct DecodeState {
     }
   }
 
-  // Goes on from the rounded values, as a later call would: a draft then gives the bits of plain decoding.
+  // A draft goes on from the rounded values, as a later call would, and so gives the bits of plain decoding.
   void store(Matrix stored, int first_column) {
     const Matrix corner = own_corner(stored, first_column);
 #pragma unroll
@@ -57,7 +57,7 @@ struct DecodeState {
       for (int i = 0; i < kVecValues; ++i) own[i] = at(vec, i);
       const Vec16 rounded = from_floats<Stored>(own);
       store_global<Vec16>(address_of(vec, corner), rounded);
-      take(vec, rounded);
+      if constexpr (Config::kSpeculative) take(vec, rounded);
     }
   }
 
@@ -313,6 +313,8 @@ void decode_slice(const Params& params, const Sequence<Config>& sequence, int va
     __syncthreads();
     output.write(params, value_head, first_column);
     if (slot != kNoSlot) state.store(params.state.at(slot, value_head), first_column);
+    if (const int checkpoint = sequence.checkpoint_after(params, token + 1); checkpoint != kNoSlot)
+      state.store(params.state.at(checkpoint, value_head), first_column);
   }
 }
 
@@ -331,6 +333,7 @@ void decode(const Params& params) {
     __syncthreads();
     normalise_in_place(params, sequence, value_head, {0, sequence.length});
   }
+  write_conv_checkpoints<1, DecodeState<Config>::kThreads / kWarpSize>(params, sequence, value_head);
   if (warp_index() == 1) update_conv_state<1>(params, sequence, value_head);
 }
 

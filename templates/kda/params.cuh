@@ -43,20 +43,22 @@ struct Params {
   Matrix dt_bias;
   Matrix conv_weight;
   Matrix state_indices;
+  Matrix checkpoint_indices;
   u64 a_log;
   u64 norm_weight;
   u64 cu_seqlens;
   u64 num_accepted;
-  u64 has_state;  // 0 if every sequence has one
-  u64 parts;      // in the workspace, by seat and value head; 0 if no sequence may be split
+  u64 write_indices;  // 0 if states are updated in place
+  u64 has_state;      // 0 if every sequence has one
+  u64 parts;          // in the workspace, by seat and value head; 0 if no sequence may be split
   Audit audit;
   SplitCosts split_costs;
   int sequence_count;
   int token_count;
   int slot_count;
-  int draft_width;
-  int part_seats;  // of each value head, at the start of the grid
-  int join_tiles;  // of 16 value channels, in a block of kda_join
+  int index_columns;  // of state_indices in a draft, or else of checkpoint_indices
+  int part_seats;     // of each value head, at the start of the grid
+  int join_tiles;     // of 16 value channels, in a block of kda_join
   u16 beta_is_fp32;
   u16 longest_decode;  // if kda_decode takes only the sequences up to this length, and leaves the rest; else 0
 };
@@ -88,7 +90,8 @@ concept LayerConfig = requires {
   int{Config::kValueHeadsPerKey};
   int{Config::kHeadDim};
   int{Config::kValueDim};
-  int{Config::kConvWidth};  // 0 for no convolution
+  int{Config::kConvWidth};         // 0 for no convolution
+  int{Config::kCheckpointTokens};  // 0 for no checkpoints
   bool{Config::kStateByValue};
   bool{Config::kL2Norm};
   bool{Config::kDecayByHead};

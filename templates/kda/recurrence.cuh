@@ -25,17 +25,15 @@ class StateTile {
     if constexpr (Config::kWgmma) tie_to_accumulators();
   }
 
-  void store(const Params& params, const Sequence<Config>& sequence, int value_head, int first_column) {
-    if (!sequence.ends) return;
-    for_each_pair(params.state.at(sequence.start_slot, value_head), first_column,
-                  [](u64 at, i64 step, float x, float y) {
-                    if constexpr (Config::kStateByValue) {
-                      write_pair<Stored>(at, x, y);
-                    } else {
-                      write_one<Stored>(at, x);
-                      write_one<Stored>(at + step, y);
-                    }
-                  });
+  void store(Matrix stored, int first_column) {
+    for_each_pair(stored, first_column, [](u64 at, i64 step, float x, float y) {
+      if constexpr (Config::kStateByValue) {
+        write_pair<Stored>(at, x, y);
+      } else {
+        write_one<Stored>(at, x);
+        write_one<Stored>(at + step, y);
+      }
+    });
   }
 
   // Takes in a chunk, and leaves its outputs where its values were.

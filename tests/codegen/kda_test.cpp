@@ -70,12 +70,27 @@ TEST(KdaKernelSet, EachFieldChangesTheCanonicalFormAndEveryKey) {
                              kda(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 64, "state_layout": "vk")"),
                              kda(R"("num_heads": 2, "head_dim": 32, "v_head_dim": 64, "scale": 0.125,
                                     "state_layout": "vk")")};
-  for (const char* fields :
-       {"", R"("dtype": "fp16")", R"("num_v_heads": 4)", R"("v_head_dim": 32)", R"("state_dtype": "bf16")",
-        R"("scale": 0.12500002)", R"("qk_l2norm": false)", R"("gate": "given")", R"("gate": "bounded")",
-        R"("gate": "bounded", "lower_bound": -4)", R"("decay": "head")", R"("beta": "double_sigmoid")",
-        R"("beta": "given")", R"("conv_width": 2)", R"("conv_width": 3)", R"("output_norm": "sigmoid")",
-        R"("output_norm": "silu")", R"("output_norm": "silu", "norm_eps": 1e-6)", R"("speculative": true)"}) {
+  for (const char* fields : {"",
+                             R"("dtype": "fp16")",
+                             R"("num_v_heads": 4)",
+                             R"("v_head_dim": 32)",
+                             R"("state_dtype": "bf16")",
+                             R"("scale": 0.12500002)",
+                             R"("qk_l2norm": false)",
+                             R"("gate": "given")",
+                             R"("gate": "bounded")",
+                             R"("gate": "bounded", "lower_bound": -4)",
+                             R"("decay": "head")",
+                             R"("beta": "double_sigmoid")",
+                             R"("beta": "given")",
+                             R"("conv_width": 2)",
+                             R"("conv_width": 3)",
+                             R"("output_norm": "sigmoid")",
+                             R"("output_norm": "silu")",
+                             R"("output_norm": "silu", "norm_eps": 1e-6)",
+                             R"("speculative": true)",
+                             R"("checkpoint_tokens": 64)",
+                             R"("checkpoint_tokens": 128)"}) {
     specs.push_back(kda(formatted(R"("num_heads": 2, "head_dim": 64, "state_layout": "vk", {})", fields)));
   }
   std::set<std::string> forms;

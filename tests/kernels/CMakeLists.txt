@@ -7,7 +7,8 @@ kernelgen_test(kernel
     attention_fp8_test.cpp
     attention_invariance_test.cpp attention_memory_test.cpp attention_shapes_test.cpp attention_values_test.cpp
     attention_variants_test.cpp attention_work_test.cpp dsa_cache_test.cpp dsa_index_test.cpp hopper_test.cpp kda_memory_test.cpp
-    kda_beta_test.cpp kda_values_test.cpp kv_ops_test.cpp merge_test.cpp metadata_faults_test.cpp mla_test.cpp
+    kda_beta_test.cpp kda_slots_test.cpp kda_values_test.cpp
+    kv_ops_test.cpp merge_test.cpp metadata_faults_test.cpp mla_test.cpp
     ordering_test.cpp small_weights_test.cpp split_kv_test.cpp tensor_core_test.cpp truncation_test.cpp zero_padding_test.cpp
   USES kernelgen_test_rig
   LABEL kernels)

@@ -37,7 +37,7 @@ void set_overshoot(TensorSet& inputs, double product) {
 
 TEST(KdaBeta, MayReachTwoOnOneKeyWithNoDecay) {
   const std::string small = kda_spec(R"("num_heads": 2, "head_dim": 32, "state_layout": "vk", "conv_width": 4,
-                                        "beta": "double_sigmoid")");
+                                        "beta": "double_sigmoid", "checkpoint_tokens": 192)");
   for (const std::string& spec : {small, kda_spec(kGatedDeltaLayer)}) {
     on_every_route(spec, [&](const RoutedRig& rig) {
       // A logit of 30 gives exactly 2, and a gate of -30 no decay at all.
@@ -90,7 +90,7 @@ TEST(KdaBeta, JustOverOneIsPreciseOnARepeatedKeyWithNewValues) {
 // The largest chunks, on the least shared memory, go one to a round and have no second stage in the scan.
 TEST(KdaBeta, MayPassOneAnywhereInABatch) {
   const std::string largest = kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",
-                                          "gate": "given", "beta": "given", "conv_width": 4)");
+                                          "gate": "given", "beta": "given", "conv_width": 4, "checkpoint_tokens": 128)");
   const auto check = [](const RoutedRig& rig) {
     TensorSet inputs = rig.random_inputs("q=3+q=270+q=70,pad=1");
     for (const int token : {2, 67, 272, 273}) inputs.at("beta").set(2 * token, 3);

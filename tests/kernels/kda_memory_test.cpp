@@ -145,9 +145,8 @@ TEST(KdaGarbage, IsRefusedBeforeAnyStateChangesWhenChecksAreOn) {
 class KdaSpills : public testing::TestWithParam<const char*> {};
 
 TEST_P(KdaSpills, NoneAtHeadSize128) {
-  for (const std::string& spec : {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative),
-                                  kda_spec(R"("num_heads": 2, "head_dim": 128, "state_layout": "kv", "conv_width": 4,
-                                              "output_norm": "sigmoid", "beta": "double_sigmoid")")}) {
+  for (const std::string& spec :
+       {kda_spec(kKimiLayer), kda_spec(kKimiLayer, kSpeculative), kda_spec(kCheckpointedLayer)}) {
     expect_no_spills(spec, GetParam());
   }
 }

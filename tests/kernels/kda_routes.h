@@ -25,6 +25,10 @@ inline constexpr std::string_view kGatedDeltaLayer =
 // The recurrence alone, on operands that a test can set.
 inline constexpr std::string_view kBareRecurrence =
     R"("num_heads": 2, "head_dim": 64, "state_layout": "kv", "qk_l2norm": false, "gate": "given", "beta": "given")";
+// What needs the most registers: precise chunks and checkpoints, at head size 128.
+inline constexpr std::string_view kCheckpointedLayer =
+    R"("num_heads": 1, "num_v_heads": 2, "head_dim": 128, "state_layout": "kv", "conv_width": 4,
+       "output_norm": "sigmoid", "beta": "double_sigmoid", "checkpoint_tokens": 64)";
 inline constexpr std::string_view kSpeculative = R"("speculative": true)";
 
 // These steer any batch of at least 100 tokens, in sequences of at least 16 on average.

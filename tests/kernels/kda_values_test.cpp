@@ -65,14 +65,15 @@ std::vector<Variant> variants() {
       {"GatedDelta", kda_spec(kGatedDeltaLayer)},
       {"Bare", kda_spec(kBareRecurrence)},
       {"Sizes32And256", kda_spec(R"("num_heads": 1, "num_v_heads": 3, "head_dim": 32, "v_head_dim": 256,
-           "state_layout": "kv", "state_dtype": "bf16", "gate": "bounded", "conv_width": 2, "scale": -1)"),
+           "state_layout": "kv", "state_dtype": "bf16", "gate": "bounded", "conv_width": 2, "scale": -1,
+           "checkpoint_tokens": 64)"),
        "sm_80"},
       {"Sizes256And32", kda_spec(R"("num_heads": 2, "head_dim": 256, "v_head_dim": 32, "state_layout": "vk",
-           "state_dtype": "bf16", "gate": "given", "conv_width": 4, "output_norm": "silu")"),
+           "state_dtype": "bf16", "gate": "given", "conv_width": 4, "output_norm": "silu", "checkpoint_tokens": 64)"),
        "sm_86", false},
       {"Sizes128And256", kda_spec(kSlicedLayer)},
       {"Size256", kda_spec(R"("num_heads": 1, "num_v_heads": 2, "head_dim": 256, "state_layout": "vk",
-           "gate": "given", "decay": "head", "conv_width": 4, "output_norm": "sigmoid")"),
+           "gate": "given", "decay": "head", "conv_width": 4, "output_norm": "sigmoid", "checkpoint_tokens": 64)"),
        "sm_86", false},
   };
 }

@@ -45,7 +45,7 @@ TEST_P(MetadataFaults, NameAnOffsetPastTheRows) {
 
 TEST_P(MetadataFaults, AreThoseThatTheHostWouldRefuse) {
   for (const TensorSignature& tensor : rig.spec().signature) {
-    if (tensor.role != TensorRole::kMetadata || tensor.name == route.offsets()) continue;
+    if (tensor.role != TensorRole::kMetadata || tensor.optional || tensor.name == route.offsets()) continue;
     harness::Random random(quick_hash(tensor.name));
     for (int round = 0; round < 4; ++round) {
       TensorSet inputs = valid;
@@ -105,6 +105,15 @@ TEST(MetadataFault, NamesStatesAndDrafts) {
   expect_fault(rig, with_entry(valid, "state_indices", width + 3, 999), "state_indices[1, 3] is 999");
   expect_fault(rig, with_entry(valid, "cu_seqlens", 2, static_cast<double>(width + 3)),
                formatted("cu_seqlens[2] is {}, but must be at most {};", width + 3, width + 2));
+}
+
+TEST(MetadataFault, NamesASlotThatAStateWouldGoTo) {
+  const Rig rig(kda_spec(kCheckpointedLayer));
+  TensorSet valid = rig.random_inputs("q=1+q=64");
+  valid.emplace("write_indices", valid.at("state_indices"));
+  expect_fault(rig, with_entry(valid, "write_indices", 1, 5), "write_indices[1] is 5, but must be at most 4;");
+  expect_fault(rig, with_entry(valid, "checkpoint_indices", 1, 5),
+               "checkpoint_indices[1, 0] is 5, but must be at most 4;");
 }
 
 TEST(MetadataFault, NamesASlotPastAnyCache) {

@@ -38,6 +38,8 @@ TEST(KdaSpec, NamesTheActualAndTheExpectedValue) {
       {R"("state_dtype": "fp16")", R"("state_dtype" is "fp16", but must be one of "fp32", "bf16")"},
       {R"("gate": "bounded", "lower_bound": 1)", R"("lower_bound" is 1, but a log decay must be 0 or less)"},
       {R"("lower_bound": -3)", R"("lower_bound" is -3, but has no effect without "gate": "bounded")"},
+      {R"("checkpoint_tokens": 96)", R"("checkpoint_tokens" is 96, but must be a multiple of 64)"},
+      {R"("checkpoint_tokens": 64, "speculative": true)", R"("checkpoint_tokens" does not go with "speculative")"},
       {R"("norm_eps": 0.5)", R"("norm_eps" is 0.5, but has no effect without "output_norm")"},
       {R"("output_norm": "silu", "norm_eps": -1)", R"("norm_eps" is -1, but cannot be negative)"},
   };
@@ -48,15 +50,17 @@ TEST(KdaSpec, NamesTheActualAndTheExpectedValue) {
 
 constexpr std::string_view kWholeLayer = R"("v_head_dim": 32, "conv_width": 3, "output_norm": "silu")";
 
-CallShape small_shape(const Spec& spec) { return dense_shape(spec, {{"T", 5}, {"B", 2}, {"N", 6}, {"S", 3}}); }
+CallShape small_shape(const Spec& spec) {
+  return dense_shape(spec, {{"T", 5}, {"B", 2}, {"N", 6}, {"S", 3}, {"C", 2}});
+}
 
-TEST(KdaCall, OnlyHasStateMayBeLeftOut) {
+TEST(KdaCall, OnlyHasStateAndWriteIndicesMayBeLeftOut) {
   const Spec spec = kda_with(kWholeLayer);
   for (const TensorSignature& declared : spec.signature) {
     CallShape shape = small_shape(spec);
     layout_in(shape, spec, declared.name) = {};
     const auto check = [&] { check_shape({spec.signature, shape}); };
-    if (declared.name == "has_state") {
+    if (declared.name == "has_state" || declared.name == "write_indices") {
       EXPECT_NO_THROW(check());
     } else {
       EXPECT_THAT(error_message(ErrorKind::kBadInput, check), HasSubstr(formatted("{}: is missing", declared.name)));
@@ -75,13 +79,17 @@ TEST(KdaCall, AStateInTheOtherLayoutIsRefusedWhereItsShapeShowsIt) {
 using Metadata = std::map<std::string_view, std::vector<std::int32_t>>;
 
 // Empty if the values pass.
-std::string verdict_on(const Spec& spec, Metadata values) {
+std::string verdict_on(const Spec& spec, Metadata values, std::int64_t tokens = 5) {
   values.insert({"cu_seqlens", {0, 2, 5}});
   std::vector<const std::byte*> data;
   for (const TensorSignature& declared : spec.signature) {
     data.push_back(reinterpret_cast<const std::byte*>(values[declared.name].data()));
   }
-  const CallShape shape = small_shape(spec);
+  CallShape shape = small_shape(spec);
+  layout_in(shape, spec, "q").sizes[0] = tokens;
+  for (const TensorSignature& declared : spec.signature) {
+    if (declared.optional && values.at(declared.name).empty()) layout_in(shape, spec, declared.name) = {};
+  }
   try {
     spec.check_metadata({{spec.signature, shape}, data});
   } catch (const Error& error) {
@@ -124,6 +132,37 @@ TEST(KdaMetadata, NamesASlotThatIsOutOfRangeOrUsedTwice) {
   // Sequence 0 only reads slot 2, but would race with its writer all the same.
   EXPECT_EQ(draft_verdict({{"state_indices", {0, 1, 2, 3, 2, 5}}}),
             "state_indices[1, 1] is 2, but sequence 0 uses that slot too");
+}
+
+TEST(KdaMetadata, LetsSequencesShareASlotThatNoneWrites) {
+  const auto verdict = [](const std::vector<int>& read, const std::vector<int>& written) {
+    return plain_verdict({{"state_indices", read}, {"write_indices", written}});
+  };
+  EXPECT_EQ(verdict({4, 4}, {0, -1}), "");
+  EXPECT_EQ(verdict({4, -1}, {4, 9}), "");
+  EXPECT_EQ(draft_verdict({{"state_indices", {0, 1, 2, 3, 4, 2}}, {"cu_seqlens", {0, 2, 4}}, {"num_accepted", {3, 3}}}),
+            "");
+  EXPECT_EQ(verdict({4, 4}, {4, 0}), "state_indices[1] is 4, but sequence 0 uses that slot too");
+  EXPECT_EQ(verdict({4, 4}, {0, 4}), "write_indices[1] is 4, but sequence 0 uses that slot too");
+  EXPECT_EQ(verdict({4, 5}, {0, 0}), "write_indices[1] is 0, but sequence 0 uses that slot too");
+  EXPECT_EQ(verdict({4, 5}, {0, 6}), "write_indices[1] is 6, but state has 6 slots");
+}
+
+TEST(KdaMetadata, GivesEachCheckpointThatIsReachedASlotOfItsOwn) {
+  const auto verdict = [](const std::vector<int>& checkpoints) {
+    return verdict_on(kda_with(R"("checkpoint_tokens": 64)"),
+                      {{"cu_seqlens", {0, 200, 327}},
+                       {"state_indices", {0, 0}},
+                       {"write_indices", {1, 2}},
+                       {"checkpoint_indices", checkpoints}},
+                      327);
+  };
+  EXPECT_EQ(verdict({3, 4, 5, 99}), "");
+  EXPECT_EQ(verdict({-1, -1, -1, 0}), "");
+  EXPECT_EQ(verdict({3, 6, 5, -1}), "checkpoint_indices[0, 1] is 6, but state has 6 slots");
+  EXPECT_EQ(verdict({3, 0, 5, -1}), "checkpoint_indices[0, 1] is 0, but the sequence starts from that slot");
+  EXPECT_EQ(verdict({1, 4, 5, -1}), "checkpoint_indices[0, 0] is 1, but the sequence writes that slot twice");
+  EXPECT_EQ(verdict({3, 4, 4, -1}), "checkpoint_indices[1, 0] is 4, but sequence 0 uses that slot too");
 }
 
 TEST(KdaMetadata, NamesAWrongDraft) {

@@ -1,5 +1,6 @@
 """KDA and Gated DeltaNet. Every sequence starts from a state of its own."""
 
+import itertools
 import math
 
 from estimator.work import Call, TracedModel, Useful, int32s, query_offsets
@@ -7,8 +8,17 @@ from estimator.work import Call, TracedModel, Useful, int32s, query_offsets
 STATES = ("state", "conv_state")
 
 
+def checkpoints(call: Call) -> list[int]:
+    """How many each sequence reaches."""
+    interval = call.spec.get("checkpoint_tokens")
+    return [q // interval if interval else 0 for q, _ in call.batch]
+
+
 def metadata(call: Call) -> dict[str, bytes]:
+    slots = itertools.count(len(call.batch))
+    reached = checkpoints(call)
     return {
+        "checkpoint_indices": int32s([next(slots) if j < own else -1 for own in reached for j in range(max(reached))]),
         "cu_seqlens": query_offsets(call.batch),
         "state_indices": int32s(range(math.prod(call.tensors["state_indices"]["sizes"]))),
         "num_accepted": int32s([1] * len(call.batch)),
@@ -21,7 +31,7 @@ def slot_bytes(call: Call) -> dict[str, int]:
 
 def written_slots(call: Call) -> int:
     """A speculative call stores the state after each token."""
-    return sum(q if call.spec.get("speculative") else q > 0 for q, _ in call.batch)
+    return sum(q if call.spec.get("speculative") else q > 0 for q, _ in call.batch) + sum(checkpoints(call))
 
 
 def useful(call: Call) -> Useful:

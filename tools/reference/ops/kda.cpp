@@ -51,11 +51,24 @@ void add_gates(const KdaSpec& spec, RandomInputs& inputs) {
   transform_values(inputs.add_random("dt_bias", 1.5), [](double x) { return x - 4; });
 }
 
+// Every checkpoint that a sequence reaches gets one of the `free_slots`.
+void add_checkpoints(const KdaSpec& spec, RandomInputs& inputs, std::span<const int64_t> free_slots) {
+  Values slots;
+  auto next = free_slots.begin();
+  for (const Sequence& sequence : inputs.workload().sequences) {
+    for (int64_t column = 0; column < inputs.extent("C"); ++column) {
+      slots.push_back(column < spec.checkpoints_in(sequence.q_len) ? static_cast<double>(*next++) : -1);
+    }
+  }
+  inputs.add("checkpoint_indices", slots);
+}
+
 // The slots are shuffled, and only those that a sequence starts from hold a state.
 void add_states(const KdaSpec& spec, RandomInputs& inputs) {
   const int64_t width = inputs.extent("S");
   const std::vector<int64_t> order = inputs.random().permutation(inputs.extent("N"));
   inputs.add("state_indices", Values(order.begin(), order.begin() + inputs.extent("B") * width));
+  if (spec.checkpoint_tokens) add_checkpoints(spec, inputs, std::span(order).subspan(inputs.extent("B") * width));
   Values accepted(inputs.extent("B"));
   for (double& count : accepted) count = inputs.random().integer(1, width);
   if (spec.speculative) inputs.add("num_accepted", accepted);
@@ -282,9 +295,10 @@ class Reference {
   }
 
  private:
-  int64_t slot_at(int64_t sequence, int64_t column) const {
-    const HostTensor& indices = inputs_.at("state_indices");
-    return indices.get_integer(sequence * indices.stride(0) + column);
+  // Negative past the end of the row.
+  int64_t slot_at(const char* name, int64_t sequence, int64_t column = 0) const {
+    const HostTensor& indices = inputs_.at(name);
+    return column < indices.stride(0) ? indices.get_integer(sequence * indices.stride(0) + column) : -1;
   }
 
   Memory load(int64_t sequence, int64_t slot) const {
@@ -308,16 +322,21 @@ class Reference {
     const int64_t first = offsets_.get_integer(sequence);
     const int64_t end = offsets_.get_integer(sequence + 1);
     if (first == end) return;
-    const int64_t start =
-        slot_at(sequence, spec_.speculative ? inputs_.at("num_accepted").get_integer(sequence) - 1 : 0);
+    const int64_t start = slot_at("state_indices", sequence,
+                                  spec_.speculative ? inputs_.at("num_accepted").get_integer(sequence) - 1 : 0);
     if (start < 0) return;
     Memory memory = load(sequence, start);
     const int64_t row_size = inputs_.at("v").stride(0);
     for (int64_t token = first; token < end; ++token) {
       layer_.advance(token, memory, std::span(out_.values).subspan((token - out_.first_row) * row_size, row_size));
-      if (spec_.speculative) store(memory, slot_at(sequence, token - first));
+      const int64_t done = token + 1 - first;
+      if (spec_.speculative) store(memory, slot_at("state_indices", sequence, done - 1));
+      if (spec_.checkpoint_tokens && done % *spec_.checkpoint_tokens == 0) {
+        store(memory, slot_at("checkpoint_indices", sequence, spec_.checkpoints_in(done) - 1));
+      }
     }
-    if (!spec_.speculative) store(memory, start);
+    if (!spec_.speculative)
+      store(memory, inputs_.contains("write_indices") ? slot_at("write_indices", sequence) : start);
   }
 
   const KdaSpec& spec_;
@@ -355,7 +374,8 @@ UsefulWork useful_work(const KdaSpec& spec, const Workload& workload) {
   constexpr int kFlopsPerStateValue = 6;
   const int64_t tokens = workload.total(&Sequence::q_len);
   const int64_t slots_read = std::ranges::count_if(workload.sequences, [](Sequence s) { return s.q_len > 0; });
-  const int64_t slots_written = spec.speculative ? tokens : slots_read;
+  int64_t slots_written = spec.speculative ? tokens : slots_read;
+  for (const Sequence& sequence : workload.sequences) slots_written += spec.checkpoints_in(sequence.q_len);
   const int64_t state_values = int64_t{spec.num_v_heads} * spec.head_dim * spec.v_head_dim;
   const int64_t history_values = int64_t{spec.conv_channels()} * (spec.conv_width.value_or(1) - 1);
   const int64_t slot_bytes = state_values * bytes_of(spec.state_dtype) + history_values * bytes_of(spec.dtype);
