@@ -20,6 +20,7 @@ void add_expression(KernelStub& stub, const std::optional<expression::Expression
 }  // namespace
 
 KernelStub batch_config(const AttentionSpec& spec) {
+  const kg::attention::Band band = band_of(spec);
   KernelStub stub;
   stub.constant("kGroupSize", spec.group_size());
   stub.constant("kKvHeads", spec.num_kv_heads);
@@ -27,7 +28,7 @@ KernelStub batch_config(const AttentionSpec& spec) {
   stub.constant("kListedKeys", 0);
   stub.constant("kCsr", spec.csr_table);
   stub.constant("kg::attention::Band", "kBand",
-                formatted("{{.causal = {}, .window = {}}}", spec.causal, spec.sliding_window.value_or(0)));
+                formatted("{{.causal = {}, .window = {}, .tree = {}}}", band.causal, band.window, band.tree));
   return stub;
 }
 
@@ -40,7 +41,6 @@ KernelStub epilogue_config(const AttentionSpec& spec) {
   stub.constant("kHasScore", spec.score.has_value());
   stub.constant("kHasValueScale", spec.kv_format.has_head_scales);
   stub.constant("kSinks", spec.sinks);
-  stub.constant("kTree", spec.tree_mask);
   return stub;
 }
 

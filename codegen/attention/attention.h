@@ -30,6 +30,10 @@ inline constexpr int kFewKeys = 1024;
 
 inline bool has_short_window(const AttentionSpec& spec) { return spec.sliding_window.value_or(kFewKeys) < kFewKeys; }
 
+inline kg::attention::Band band_of(const AttentionSpec& spec) {
+  return {spec.causal, spec.sliding_window.value_or(0), spec.tree_mask};
+}
+
 // Stubs with the constants of the concepts in templates/attention/config.cuh.
 KernelStub batch_config(const AttentionSpec& spec);
 KernelStub epilogue_config(const AttentionSpec& spec);

@@ -37,14 +37,15 @@ constexpr int kWarpsPerSm = 8;
 // The rest of a thread's registers hold operands, addresses and softmax statistics. With 192, as for 64 keys at head
 // size 128, ptxas spills a few registers in about every other kernel.
 constexpr int kMostAccumulatorRegisters = 176;
-// A score expression, the reads of inputs and the loop over fixed splits need more of the rest.
+// A score expression, the reads of inputs, a tree's depths and the loop over fixed splits need more of the rest.
 constexpr int kRegistersForVariants = 16;
 constexpr int kWidestWarpValue = 256;
 // Decode waits on DRAM, and this much in flight from each block covers its latency.
 constexpr int kStagesBytesWanted = 64 << 10;
 
 bool is_feasible(const Tiling& tiling, const AttentionSpec& spec, const Target& target) {
-  const bool needs_room = spec.score || !spec.inputs().empty() || spec.batch_invariant;
+  const bool has_depths = spec.tree_mask && (spec.sliding_window || spec.alibi);
+  const bool needs_room = spec.score || !spec.inputs().empty() || spec.batch_invariant || has_depths;
   const int most_accumulators = kMostAccumulatorRegisters - (needs_room ? kRegistersForVariants : 0);
   const int accumulators = tiling.warp_rows * (tiling.warp_keys + tiling.warp_value_columns()) / kg::kWarpSize;
   const int rows_per_copy = tiling.warps() * kg::kRowsPerCopy;

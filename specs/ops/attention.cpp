@@ -42,10 +42,6 @@ void check_combinations(const SpecFields& fields, const AttentionSpec& spec) {
   if (spec.csr_table && !spec.page_size) {
     fields.refuse_spec(R"("page_table" is "csr", which needs a paged cache, but "page_size" is missing)");
   }
-  if (spec.tree_mask && (spec.sliding_window || spec.alibi)) {
-    fields.refuse_spec(formatted(R"("tree_mask" cannot go with "{}": a token's position is not its depth in the tree)",
-                                 spec.sliding_window ? "sliding_window" : "alibi"));
-  }
   if (spec.softcap && spec.scale != 0 && !std::isnormal(spec.scale / *spec.softcap)) {
     fields.refuse_spec(formatted(R"("scale" is {} and "softcap" is {}, but their ratio must be normal in fp32)",
                                  spec.scale, *spec.softcap));
@@ -132,7 +128,8 @@ FieldTable AttentionSpec::field_table() {
       {"softcap", kSoftcaps, NoDefault{}, "c: a logit s becomes c * tanh(s / c)."},
       {"alibi", Boolean{}, false, "Takes alibi_slopes[head] times the distance to the key from each logit."},
       {"sinks", Boolean{}, false, "Adds a key whose logit is sinks[head] and whose value is 0."},
-      {"tree_mask", Boolean{}, false, "The bits of tree_mask[t] say which of its sequence's new tokens row t sees."},
+      {"tree_mask", Boolean{}, false,
+       "The bits of tree_mask[t] say which new tokens row t sees. A window and ALiBi count by depth."},
       {"inputs", InputTypes{kTensorNames}, NoDefault{},
        "The 1-D tensors that mask and score may index, each with its type."},
       {"mask", ExpressionText{expression::parse_mask}, NoDefault{},

@@ -21,7 +21,7 @@ template <class Config>
 bool check_sequence(const Params& params, Auditor& auditor, int sequence) {
   const Span tokens = auditor.checked_span(Rule::kQueryOffset, params.cu_seqlens_q, sequence, params.token_count);
   if (tokens.empty()) return false;
-  if constexpr (Config::kTree) {
+  if constexpr (Config::kBand.tree) {
     auditor.require(Rule::kTreeTokens, {sequence + 1}, tokens.end, 0, tokens.begin + kMostTreeTokens);
   }
   if constexpr (Config::kPageSize == 0) {

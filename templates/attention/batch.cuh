@@ -56,7 +56,7 @@ struct Sequence {
   Span keys_in_band(Span rows) const {
     if constexpr (Config::kListedKeys != 0) return {0, Config::kListedKeys};
     constexpr Band kBand = Config::kBand;
-    return kBand.keys_seen_by_any(positions_of(rows), kv_len);
+    return kBand.keys_seen_by_any(positions_of(rows), q_len, kv_len);
   }
   Span keys_in_band() const { return keys_in_band({0, larger(row_count(), 1)}); }
 };

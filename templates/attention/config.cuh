@@ -10,19 +10,18 @@ namespace kg::attention {
 struct Band {
   bool causal;
   int window;  // 0 for none
-
-  constexpr bool visible(int q_pos, int kv_pos) const {
-    if (causal && kv_pos > q_pos) return false;
-    return window == 0 || (kv_pos > i64{q_pos} - window && kv_pos < i64{q_pos} + window);
-  }
+  // The queries form a tree, so the window may see each at the position of any of them. See tree.cuh.
+  bool tree = false;
 
   // No query at these positions sees a key outside the result.
-  constexpr Span keys_seen_by_any(Span positions, int kv_len) const {
+  constexpr Span keys_seen_by_any(Span positions, int q_len, int kv_len) const {
+    if (tree) return keys_between(kv_len - q_len, (causal ? positions.end : kv_len) - 1, kv_len);
     return keys_between(positions.begin, positions.end - 1, kv_len);
   }
 
   // Every query at these positions sees all keys of the result.
-  constexpr Span keys_seen_by_all(Span positions, int kv_len) const {
+  constexpr Span keys_seen_by_all(Span positions, int q_len, int kv_len) const {
+    if (tree) return {keys_between(kv_len - 1, kv_len - 1, kv_len).begin, kv_len - q_len};
     return keys_between(positions.end - 1, positions.begin, kv_len);
   }
 
@@ -123,7 +122,6 @@ concept EpilogueConfig = BatchConfig<Config> && requires {
   bool{Config::kHasScore};  // then there are score(point) and kLongScore
   bool{Config::kHasValueScale};
   bool{Config::kSinks};
-  bool{Config::kTree};
 };
 
 // What a main loop needs besides.

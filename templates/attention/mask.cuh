@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/batch.cuh"
+#include "attention/tree.cuh"
 #include "common/numbers.cuh"
 #include "expression/places.cuh"
 
@@ -91,8 +92,7 @@ class WarpMask {
     constexpr Band kBand = Config::kBand;
     const Span rows = Place::rows_in(tile);
     seen_by_any_ = rows.empty() ? Span{0, 0} : tile.sequence.keys_in_band(rows);
-    seen_by_all_ = kBand.keys_seen_by_all(tile.sequence.positions_of(rows), tile.sequence.kv_len);
-    if (Config::kTree) seen_by_all_.end = smaller(seen_by_all_.end, tile.sequence.position_of(0));
+    seen_by_all_ = kBand.keys_seen_by_all(tile.sequence.positions_of(rows), tile.sequence.q_len, tile.sequence.kv_len);
   }
 
   bool sees_any(Span keys) const { return keys.overlaps(seen_by_any_); }
@@ -112,17 +112,20 @@ class WarpMask {
 #pragma unroll
     for (int thread_row = 0; thread_row < Scores::kThreadRows; ++thread_row) {
       const int row = Place::template row_in<Scores>(tile_, thread_row);
-      const int q_pos = tile_.sequence.position_of(row);
       // Counted from this thread's first column, so that each score is compared with a constant.
       const int first = keys.begin + Scores::column_of(0);
-      const Span seen = kBand.keys_between(q_pos, q_pos, tile_.sequence.kv_len);
+      const Span seen = keys_seen_by(row);
       const Span steps{seen.begin - first, seen.end - first};
-      const u64 ancestors = Config::kTree ? tree_bits(row) : 0;
+      const u64 ancestors = kBand.tree ? tree().ancestors_of(row) : 0;
       scores.for_each_in_row(thread_row, [&](float& score, int thread_column) {
         const int step = Scores::column_step(thread_column);
         const bool in_band = step < steps.end && (kBand.window == 0 || step >= steps.begin);
-        if (!in_band || !tree_allows(ancestors, first + step)) score = minus_infinity();
+        if (!in_band || (kBand.tree && !tree().allows(ancestors, first + step))) score = minus_infinity();
       });
+    }
+    // A longer window holds any tree.
+    if constexpr (kBand.tree && kBand.window != 0 && kBand.window <= kMostTreeTokens) {
+      if (tree().reaches_into(keys)) apply_window_to_tree(scores, keys);
     }
   }
 
@@ -137,15 +140,39 @@ class WarpMask {
   }
 
  private:
-  u64 tree_bits(int row) const {
-    const u32 token = static_cast<u32>(smaller(row, tile_.rows.end - 1)) / Config::kGroupSize;
-    return read_constant<u64>(params_.tree_mask, tile_.sequence.first_token + token);
+  Tree<Config> tree() const { return {params_, tile_.sequence}; }
+
+  // In a tree, the window cuts only older keys off these.
+  Span keys_seen_by(int row) const {
+    constexpr Band kBand = Config::kBand;
+    const Sequence<Config>& sequence = tile_.sequence;
+    const int q_pos = sequence.position_of(row);
+    if constexpr (!kBand.tree) return kBand.keys_between(q_pos, q_pos, sequence.kv_len);
+    Span seen = kBand.keys_seen_by_any({q_pos, q_pos + 1}, sequence.q_len, sequence.kv_len);
+    if constexpr (kBand.window != 0) {
+      const int at_depth = tree().position_by_depth(row);
+      const int first = kBand.keys_between(at_depth, at_depth, sequence.kv_len).begin;
+      seen.begin = larger(seen.begin, smaller(first, sequence.position_of(0)));
+    }
+    return seen;
   }
 
-  bool tree_allows(u64 ancestors, int kv_pos) const {
-    const int first_new = tile_.sequence.position_of(0);
-    const u32 token = static_cast<u32>(kv_pos) - first_new;
-    return !Config::kTree || kv_pos < first_new || (token < kMostTreeTokens && (ancestors >> token & 1) != 0);
+  template <class Scores>
+  void apply_window_to_tree(Scores& scores, Span keys) const {
+    int distances[Scores::kThreadRows];
+#pragma unroll
+    for (int thread_row = 0; thread_row < Scores::kThreadRows; ++thread_row) {
+      const int row = Place::template row_in<Scores>(tile_, thread_row);
+      distances[thread_row] = tree().position_by_depth(row) - keys.begin - Scores::column_of(0);
+    }
+    tree().template for_each_key<Scores>(keys.begin, [&](int thread_column, int step) {
+#pragma unroll
+      for (int thread_row = 0; thread_row < Scores::kThreadRows; ++thread_row) {
+        const int distance = distances[thread_row] - step;
+        if (larger(distance, -distance) >= Config::kBand.window)
+          scores.at(thread_row, thread_column) = minus_infinity();
+      }
+    });
   }
 
   const Params& params_;

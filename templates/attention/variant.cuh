@@ -47,18 +47,49 @@ class Variant {
     return Config::kSoftcap == kUnit ? ratio : unfused_product(ratio, Config::kSoftcap / kUnit);
   }
 
+  // ALiBi for one of this thread's rows.
+  struct Bias {
+    float slope;
+    float first_distance;  // to the thread's first column
+
+    float added_to(float score, int step) const { return fmaf(-slope, fabsf(first_distance - step), score); }
+  };
+
+  Tree<Config> tree() const { return {params_, tile_.sequence}; }
+
+  template <class Scores>
+  Bias bias_of(int thread_row, int first_key) const {
+    const int row = Place::template row_in<Scores>(tile_, thread_row);
+    const float slope = read_constant<float>(params_.alibi_slopes, head_of<Config>(tile_.kv_head, row)) * (1 / kUnit);
+    const int position = Config::kBand.tree ? tree().position_by_depth(row) : tile_.sequence.position_of(row);
+    return {slope, static_cast<float>(i64{position} - first_key - Scores::column_of(0))};
+  }
+
   template <class Scores>
   void subtract_distances(Scores& scores, int first_key) const {
+    if constexpr (Config::kBand.tree) {
+      if (tree().reaches_into({first_key, first_key + Scores::kColumns})) return subtract_by_depth(scores, first_key);
+    }
 #pragma unroll
     for (int thread_row = 0; thread_row < Scores::kThreadRows; ++thread_row) {
-      const int row = Place::template row_in<Scores>(tile_, thread_row);
-      const float slope = read_constant<float>(params_.alibi_slopes, head_of<Config>(tile_.kv_head, row)) * (1 / kUnit);
-      const auto first_distance =
-          static_cast<float>(i64{tile_.sequence.position_of(row)} - first_key - Scores::column_of(0));
+      const Bias bias = bias_of<Scores>(thread_row, first_key);
       scores.for_each_in_row(thread_row, [&](float& score, int thread_column) {
-        score = fmaf(-slope, fabsf(first_distance - Scores::column_step(thread_column)), score);
+        score = bias.added_to(score, Scores::column_step(thread_column));
       });
     }
+  }
+
+  template <class Scores>
+  void subtract_by_depth(Scores& scores, int first_key) const {
+    Bias biases[Scores::kThreadRows];
+#pragma unroll
+    for (int row = 0; row < Scores::kThreadRows; ++row) biases[row] = bias_of<Scores>(row, first_key);
+    tree().template for_each_key<Scores>(first_key, [&](int column, int step) {
+#pragma unroll
+      for (int row = 0; row < Scores::kThreadRows; ++row) {
+        scores.at(row, column) = biases[row].added_to(scores.at(row, column), step);
+      }
+    });
   }
 
   const Params& params_;

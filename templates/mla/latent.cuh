@@ -37,7 +37,6 @@ struct AsAttention : Config {
   static constexpr bool kHasScore = false;
   static constexpr bool kHasValueScale = false;
   static constexpr bool kSinks = false;
-  static constexpr bool kTree = false;
 };
 
 // Finds a query tile's keys in the cache. position_of and look_up each wait on one load.

@@ -19,10 +19,17 @@ using harness::HostTensor;
 using harness::LengthHints;
 using harness::TensorSet;
 
-// Its softcap changes nothing, and its score hides the first 150 keys and every third.
+// Its softcap changes nothing, its score hides the first 150 keys and every third, and its window holds any tree.
 std::string bidirectional_tree_attention() {
   return attention_spec(R"("num_heads": 6, "num_kv_heads": 2, "head_dim": 64, "causal": false, "tree_mask": true,
-                           "softcap": 1e30, "score": "kv_pos < 150 || kv_pos % 3 == 0 ? -1.0 / 0 : score")");
+                           "sliding_window": 290, "softcap": 1e30,
+                           "score": "kv_pos < 150 || kv_pos % 3 == 0 ? -1.0 / 0 : score")");
+}
+
+// Its window is shorter than the branches of a large tree.
+std::string windowed_tree_attention() {
+  return attention_spec(R"("num_heads": 4, "num_kv_heads": 1, "head_dim": 64, "page_size": 8, "tree_mask": true,
+                           "sliding_window": 6, "alibi": true)");
 }
 
 // Uses every variable, and indexes `bias` with negative numbers too.
@@ -85,6 +92,7 @@ INSTANTIATE_TEST_SUITE_P(Specs, AttentionHooks,
                                          Subject{"Holes", attention_with_holes()},
                                          Subject{"Tree", csr_tree_attention()},
                                          Subject{"BidirectionalTree", bidirectional_tree_attention(), "sm_120"},
+                                         Subject{"TreeInWindow", windowed_tree_attention()},
                                          Subject{"Everything", attention_with_everything(40), "sm_80"},
                                          Subject{"EverythingOnHopper", attention_with_everything(88)}),
                          [](const auto& subject) { return subject.param.name; });
@@ -124,8 +132,9 @@ TEST(AttentionSoftcap, HoldsLogitsOfAnySize) {
 
 // Any bits will do: a row need not see itself, nor anything. The first rows see the last token alone, none and all.
 TEST(AttentionTree, FollowsEachOf64Bits) {
-  for (const auto& [spec, target] :
-       {std::pair{csr_tree_attention(), "sm_90a"}, {bidirectional_tree_attention(), "sm_120"}}) {
+  for (const auto& [spec, target] : {std::pair{csr_tree_attention(), "sm_90a"},
+                                     {bidirectional_tree_attention(), "sm_120"},
+                                     {windowed_tree_attention(), "sm_90a"}}) {
     const Rig rig(spec, {.target = target});
     TensorSet inputs = rig.random_inputs("q=64,kv=216+q=64+q=33,kv=200");
     std::vector<std::uint64_t> rows(inputs.at("tree_mask").size(0));

@@ -98,8 +98,6 @@ TEST(Spec, NoInputTakesTheNameOfATensor) {
 TEST(Spec, NamesWhatIsWrongWithAVariant) {
   const std::pair<const char*, const char*> cases[] = {
       {R"("page_table": "csr")", R"("page_table" is "csr", which needs a paged cache, but "page_size" is missing)"},
-      {R"("tree_mask": true, "sliding_window": 9)", R"("tree_mask" cannot go with "sliding_window")"},
-      {R"("tree_mask": true, "alibi": true)", R"("tree_mask" cannot go with "alibi")"},
       {R"("batch_invariant": true, "mask": "q_len > 1")", R"("batch_invariant" is true, but "mask" reads q_len)"},
       {R"("batch_invariant": true, "score": "kv_len")", R"("batch_invariant" is true, but "score" reads kv_len)"},
       {R"("softcap": 3e38, "scale": 1e-6)", R"("scale" is 1e-06 and "softcap" is 3e+38, but their ratio must be)"},

@@ -30,6 +30,7 @@ constexpr std::string_view kDocuments =
     R"("num_heads": 40, "num_kv_heads": 2, "page_size": 16, "page_table": "csr", "inputs": {"document": "int32"},
        "mask": "document[q_pos] == document[kv_pos] || kv_pos < 4 * head - 60 * seq")";
 constexpr std::string_view kTree = R"("num_heads": 2, "tree_mask": true)";
+constexpr std::string_view kTreeInWindow = R"("num_heads": 2, "tree_mask": true, "sliding_window": 170)";
 
 class Explain : public CliTest {
  protected:
@@ -185,8 +186,10 @@ void expect_tiles_fit_their_elements(const SequenceMask& mask, std::array<int, 3
 }
 
 TEST(SequenceMask, NoSkippedTileHasAVisibleElementAndNoWholeOneAHiddenElement) {
-  for (const auto& [fields, shape] :
-       {std::pair{kWindow, "q=300,kv=280"}, {kDocuments, "q=90,kv=600"}, {kTree, "q=64,kv=200"}}) {
+  for (const auto& [fields, shape] : {std::pair{kWindow, "q=300,kv=280"},
+                                      {kDocuments, "q=90,kv=600"},
+                                      {kTree, "q=64,kv=200"},
+                                      {kTreeInWindow, "q=64,kv=240"}}) {
     const auto spec = std::get<AttentionSpec>(parse_spec(attention(fields)).op);
     const Workload workload = parse_workload(shape);
     const TensorSet values = harness::sample_inputs(spec, workload);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "tests/support/helpers.h"
 #include "tools/reference/call_tensors.h"
@@ -133,6 +134,27 @@ TEST(AttentionReference, FollowsACsrTableAndHidesOnlyNewTokensByTheTree) {
   const Spec spec =
       attention(R"("num_heads": 1, "page_size": 2, "page_table": "csr", "tree_mask": true, "causal": false)");
   EXPECT_THAT(first_channels_of(reference(spec, inputs)[0]), ElementsAre(3.5, 1));
+}
+
+TEST(AttentionReference, PlacesATreesTokensAtTheirDepthsForTheWindowAndAlibi) {
+  // Two old tokens, then a root, its two children, and a child of the first.
+  TensorSet inputs = {{"q", first_channels({4, 1}, {})},
+                      {"k", first_channels({6, 1}, {})},
+                      {"v", first_channels({6, 1}, {1, 2, 4, 8, 16, 32})},
+                      {"tree_mask", HostTensor(DType::kInt64, {4}, {0b0001, 0b0011, 0b0101, 0b1011})},
+                      {"cu_seqlens_q", integers({0, 4})},
+                      {"cu_seqlens_k", integers({0, 6})}};
+  const auto outputs = [&](std::string_view more) {
+    const Spec spec = attention(formatted(R"("num_heads": 1, "tree_mask": true, "sliding_window": 3{})", more));
+    return first_channels_of(reference(spec, inputs)[0]);
+  };
+  const auto near = [](const std::vector<double>& values) {
+    return testing::Pointwise(testing::DoubleNear(1e-6), values);
+  };
+  EXPECT_THAT(outputs(""), near({7 / 3.0, 14 / 3.0, 22 / 3.0, 44 / 3.0}));
+  // Each step halves a weight.
+  inputs.emplace("alibi_slopes", HostTensor(DType::kFp32, {1}, {std::numbers::ln2}));
+  EXPECT_THAT(outputs(R"(, "alibi": true)"), near({21 / 7.0, 42 / 7.0, 74 / 7.0, 148 / 7.0}));
 }
 
 TEST(AttentionReference, CountsThePairsOfAMaskAndEstimatesThemInLargeCalls) {

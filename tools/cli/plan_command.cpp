@@ -55,12 +55,13 @@ std::vector<Run> runs_of(const Workload& workload) {
 bool hopper_splits(const AttentionSpec& spec, const sm90::Params& params, int tile_rows, Sequence lengths) {
   const int rows = static_cast<int>(lengths.q_len) * spec.group_size();
   if (params.split_kv.blocks == 0 || rows <= params.most_split_rows) return false;
-  const kg::attention::Band band{spec.causal, spec.sliding_window.value_or(0)};
-  const int first = static_cast<int>(lengths.kv_len - lengths.q_len);
+  const kg::attention::Band band = band_of(spec);
+  const int q_len = static_cast<int>(lengths.q_len);
+  const int first = static_cast<int>(lengths.kv_len) - q_len;
   const auto keys_of = [&](int begin, int end) {
     const kg::Span positions{first + std::max(begin, 0) / spec.group_size(),
                              first + (std::min(end, rows) - 1) / spec.group_size() + 1};
-    return std::max(band.keys_seen_by_any(positions, static_cast<int>(lengths.kv_len)).size(), 0);
+    return std::max(band.keys_seen_by_any(positions, q_len, first + q_len).size(), 0);
   };
   return params.split_rule.splits({keys_of(0, tile_rows), keys_of(rows - tile_rows, rows), keys_of(0, rows)});
 }

@@ -1,6 +1,7 @@
 #include "tools/reference/visibility.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "support/error.h"
@@ -146,10 +147,12 @@ KeyRange band_of(const AttentionSpec& spec, const Sequence& sequence, std::int64
   const std::int64_t position = sequence.kv_len - sequence.q_len + query;
   const std::int64_t window = spec.sliding_window ? *spec.sliding_window : sequence.kv_len + sequence.q_len;
   const auto held = [&](std::int64_t key) { return std::clamp<std::int64_t>(key, 0, sequence.kv_len); };
-  return {held(position - window + 1), held(position + (spec.causal ? 1 : window))};
+  const std::int64_t lowest = spec.tree_mask ? sequence.kv_len - sequence.q_len : position;
+  const std::int64_t highest = spec.tree_mask ? sequence.kv_len - 1 : position;
+  return {held(lowest - window + 1), held(spec.causal ? position + 1 : highest + window)};
 }
 
-KeyFilter::KeyFilter(const AttentionSpec& spec, const TensorSet& tensors) {
+KeyFilter::KeyFilter(const AttentionSpec& spec, const TensorSet& tensors) : window_(spec.sliding_window) {
   if (spec.mask) mask_.emplace(*spec.mask, input_words(spec, tensors));
   if (!spec.tree_mask) return;
   // Copied as bytes, since a double would lose bits.
@@ -161,7 +164,17 @@ KeyFilter::KeyFilter(const AttentionSpec& spec, const TensorSet& tensors) {
 bool KeyFilter::allows(std::int64_t row, const Position& position) const {
   const std::int64_t new_token = position.kv_pos - (position.kv_len - position.q_len);
   if (!trees_.empty() && new_token >= 0 && (trees_[row] >> new_token & 1) == 0) return false;
+  if (window_ && distance(row, position) >= *window_) return false;
   return !mask_ || mask_->holds(position);
+}
+
+std::int64_t KeyFilter::distance(std::int64_t row, const Position& position) const {
+  const std::int64_t root = position.kv_len - position.q_len;
+  const auto by_depth = [&](std::int64_t plain) {
+    if (trees_.empty() || plain < root) return plain;
+    return root + std::popcount(trees_[row + plain - position.q_pos] << (kTreeBits - position.q_len)) - 1;
+  };
+  return std::abs(by_depth(position.q_pos) - by_depth(position.kv_pos));
 }
 
 Visible count_visible(const AttentionSpec& spec, const Workload& workload) {

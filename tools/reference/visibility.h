@@ -27,10 +27,10 @@ struct KeyRange {
   std::int64_t size() const { return end - first; }
 };
 
-// The keys that `causal` and `sliding_window` leave to a sequence's query.
+// The keys that `causal` and `sliding_window` leave to a sequence's query. In a tree, wherever it stands in it.
 KeyRange band_of(const AttentionSpec& spec, const Sequence& sequence, std::int64_t query);
 
-// The rules that hide keys inside the band: `tree_mask` and `mask`.
+// The rules that hide keys inside the band: `tree_mask`, the window in a tree, and `mask`.
 class KeyFilter {
  public:
   // The tensors must outlive it.
@@ -38,8 +38,11 @@ class KeyFilter {
 
   // `row` is the query's place among all the call's tokens.
   bool allows(std::int64_t row, const Position& position) const;
+  // From the query to the key, for the window and ALiBi. A tree's tokens stand at their depths.
+  std::int64_t distance(std::int64_t row, const Position& position) const;
 
  private:
+  std::optional<int> window_;
   std::vector<std::uint64_t> trees_;  // empty without a tree mask
   std::optional<Evaluator> mask_;
 };

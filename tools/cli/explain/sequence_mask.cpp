@@ -1,5 +1,6 @@
 #include "tools/cli/explain/sequence_mask.h"
 
+#include "codegen/attention/attention.h"
 #include "codegen/expression/classify.h"
 #include "codegen/expression/simplify.h"
 
@@ -34,8 +35,7 @@ SequenceMask::SequenceMask(const AttentionSpec& spec, const kg::attention::Tilin
     : tiling_(tiling),
       sequence_(sequence),
       group_size_(spec.group_size()),
-      band_{spec.causal, spec.sliding_window.value_or(0)},
-      has_tree_(spec.tree_mask),
+      band_(band_of(spec)),
       filter_(spec, values),
       inputs_(harness::input_words(spec, values)) {
   if (spec.mask) simplified_mask_ = expression::simplified(*spec.mask);
@@ -44,7 +44,8 @@ SequenceMask::SequenceMask(const AttentionSpec& spec, const kg::attention::Tilin
 bool SequenceMask::visible(int token, int key) const {
   harness::Position position = harness::position_of(sequence_.lengths, sequence_.index, token, sequence_.head);
   position.kv_pos = key;
-  return band_.visible(position.q_pos, key) && filter_.allows(sequence_.first_token + token, position);
+  const Span in_band = band_.keys_seen_by_any({position.q_pos, position.q_pos + 1}, q_len(), kv_len());
+  return in_band.overlaps({key, key + 1}) && filter_.allows(sequence_.first_token + token, position);
 }
 
 Treatment SequenceMask::treatment_at(int token, int key) const {
@@ -65,14 +66,14 @@ Treatment SequenceMask::treatment_of(int tile_row, int tile_column) const {
   const Span rows = piece(tile_row, tiling_.warp_rows).within({0, row_count()});
   const Span keys = piece(tile_column, tiling_.warp_keys);
   const Span positions{position_of(rows.begin / group_size_), position_of((rows.end - 1) / group_size_) + 1};
-  const Span seen = keys.within(band_.keys_seen_by_any(positions, kv_len()));
+  const Span seen = keys.within(band_.keys_seen_by_any(positions, q_len(), kv_len()));
   if (seen.empty()) return Treatment::kSkipped;
 
   const expression::Tile tile{positions, seen, heads_of(rows), q_len(), kv_len(), sequence_.index, inputs_};
   const TileClass tile_class = simplified_mask_ ? expression::classify(*simplified_mask_, tile) : TileClass::kFull;
   if (tile_class == TileClass::kEmpty) return Treatment::kSkipped;
 
-  const Span plain = band_.keys_seen_by_all(positions, kv_len()).within({0, has_tree_ ? position_of(0) : kv_len()});
+  const Span plain = band_.keys_seen_by_all(positions, q_len(), kv_len());
   const bool whole = tile_class == TileClass::kFull && plain.begin <= keys.begin && keys.end <= plain.end;
   return whole ? Treatment::kWhole : Treatment::kMasked;
 }

@@ -90,7 +90,6 @@ class SequenceMask {
   PicturedSequence sequence_;
   int group_size_;
   kg::attention::Band band_;
-  bool has_tree_;
   harness::KeyFilter filter_;
   std::vector<harness::InputWords> inputs_;
   std::optional<expression::Expression> simplified_mask_;

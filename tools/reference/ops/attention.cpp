@@ -197,14 +197,14 @@ class Reference {
       position.kv_pos = static_cast<std::int32_t>(key);
       if (!filter_.allows(row, position)) continue;
       const double product = std::transform_reduce(query.begin(), query.end(), keys[key].begin(), 0.0);
-      logits[key - band.first] = adjusted(spec_.scale * product, position, slope);
+      logits[key - band.first] = adjusted(spec_.scale * product, position, slope * filter_.distance(row, position));
     }
     return logits;
   }
 
-  double adjusted(double logit, Position position, double slope) const {
+  double adjusted(double logit, Position position, double penalty) const {
     if (spec_.softcap) logit = *spec_.softcap * std::tanh(logit / *spec_.softcap);
-    logit -= slope * std::abs(position.q_pos - position.kv_pos);
+    logit -= penalty;
     if (!score_) return logit;
     position.score = static_cast<float>(logit);
     return score_->value(position);
