@@ -203,7 +203,7 @@ struct Rule {
     };
     double sum = cut(start, exponent - aligned_bits);
     for (const auto& [x, y] : pairs) sum += cut(x * y, exponent - aligned_bits);
-    if (sum == 0) return 0;
+    if (std::fabs(sum) < std::ldexp(1.0, -126 - result_bits)) return 0;
     if (std::fabs(sum) >= 0x1p128) return sum > 0 ? INFINITY : -INFINITY;
     return static_cast<float>(cut(sum, std::max(std::ilogb(sum), -126) - result_bits));
   }
@@ -228,7 +228,7 @@ Words by_the_rule(const Target& target, const Form& form, const Operands& operan
 }
 
 void expect_same_bits(const Form& form, const Operands& operands, const Words& wanted, const Words& got) {
-  constexpr int kMostShown = 6;
+  constexpr int kMostShown = 3;
   int mismatches = 0;
   std::string shown;
   for (std::size_t element = 0; element < wanted.size(); ++element) {
@@ -260,6 +260,34 @@ TEST_P(TensorCores, AreSimulatedByTheRule) {
 
 INSTANTIATE_TEST_SUITE_P(Targets, TensorCores, testing::Values("sm_80", "sm_89", "sm_90a", "sm_120"),
                          [](const auto& target) { return target.param; });
+
+// An H100 gave +0 for each of these negative sums, where IEEE arithmetic gives -0.
+TEST(TensorCoresOfAnH100, UnderflowToPositiveZero) {
+  struct Record {
+    bool wgmma;
+    float start;
+    std::vector<float> left;   // in units of 2^-110
+    std::vector<float> right;  // in units of 2^-40
+  };
+  const std::vector<Record> records = {
+      {false, 0.0F, {-0x1.758p0, 0x1.e5p0, 0x1.7c4p0, 0x1.0fcp0}, {-0x1.a4cp0, -0x1.a28p0, -0x1.47p0, 0x1.f1cp0}},
+      {false, 0x1p-149F, {-0x1.198p0, 0x1.1fcp0, 0x1.a5p0, -0x1.9f8p0}, {0x1.dacp0, -0x1.7c4p0, 0x1.eap0, 0x1.908p0}},
+      {true,
+       -0x1p-149F,
+       {-0x1.b1cp0, -0x1.b98p0, 0x1.f94p0, 0x1.f44p0, 0x1.c48p0, 0x1.714p0, -0x1.874p0, -0x1.aap0},
+       {-0x1.a4cp0, -0x1.a28p0, -0x1.47p0, 0x1.f1cp0, -0x1.c1cp0, -0x1.86p0, -0x1.c5p0, 0x1.afcp0}},
+  };
+  Operands operands(kTypes.back());
+  for (const auto& [wgmma, start, left, right] : records) {
+    operands.c[0] = std::bit_cast<U32>(start);
+    for (std::size_t k = 0; k < left.size(); ++k) {
+      operands.a[k] = std::bit_cast<U32>(std::ldexp(left[k], -110));
+      operands.b[k] = std::bit_cast<U32>(std::ldexp(right[k], -40));
+    }
+    const Form form{kTypes.back(), wgmma, static_cast<int>(left.size())};
+    EXPECT_EQ(simulated(parse_target("sm_90a"), form, operands)[0], 0U) << form.name();
+  }
+}
 
 TEST(TensorCoresOfTheGpu, GiveTheSimulatorsBits) {
   if (!testing_on_gpu()) GTEST_SKIP() << "this needs a GPU";

@@ -64,7 +64,9 @@ struct Group {
   const double exact = static_cast<double>(sum) / scale;
   if (std::fabs(exact) >= 0x1p128) return std::copysign(std::numeric_limits<float>::infinity(), sum < 0 ? -1.0F : 1.0F);
   const auto bits = static_cast<U32>(kSingle.encode(exact, Rounding::kTowardZero));
-  return std::bit_cast<float>(bits & ~static_cast<U32>(low_bits(kMantissaBits - result_bits)));
+  const auto result = std::bit_cast<float>(bits & ~static_cast<U32>(low_bits(kMantissaBits - result_bits)));
+  // Unlike IEEE arithmetic, an H100 gives +0 for a negative sum that underflows.
+  return result == 0 ? 0.0F : result;
 }
 
 // The same for whole rows, in floats and 32-bit integers, which hold all but extreme operands exactly.
