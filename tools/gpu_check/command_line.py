@@ -17,6 +17,7 @@ from gpu_check.results import Check, Results
 from gpu_check.runner import Run
 from gpu_check.settings import CACHE, PACKAGE, BadInputError, CheckError, Settings, require_binaries
 from gpu_check.steps import STEPS, phases_with
+from gpu_check.tables import Measurements, rewrite, tables_of
 
 CHECK_SECONDS = 30
 REHEARSAL_CHECK_SECONDS = 300
@@ -63,7 +64,10 @@ def parser_of(command: str, description: str | None) -> argparse.ArgumentParser:
 
 def parse_run(arguments: Sequence[str]) -> argparse.Namespace:
     parser = parser_of("gpu-check", __doc__)
-    parser.epilog = "`gpu-check pack DIR` gathers what a run needs into one folder; it has its own --help."
+    parser.epilog = (
+        "`gpu-check pack DIR` gathers what a run needs into one folder, and `gpu-check tables FILE` prints a run's "
+        "times as tables. Both take --help."
+    )
     add = parser.add_argument
     add("--device", type=device_name, default="cuda:0", help="cuda:N, or sim to rehearse (default: %(default)s)")
     add("--arch", help="the kernels' target (default: the GPU's own)")
@@ -90,6 +94,14 @@ def parse_pack(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def parse_tables(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="gpu-check tables", description="Prints measured times as Markdown tables.")
+    add = parser.add_argument
+    add("results", nargs="+", type=Path, help="results files of one card; a later one's times replace an earlier one's")
+    add("--into", nargs="+", type=Path, metavar="PAGE", help="rewrite the marked tables of these pages instead")
+    return parser.parse_args(arguments)
+
+
 def usual_jobs(cards: Check) -> int:
     sizes = [re.fullmatch(r"(\d+) MiB", card["memory.total"]) for card in cards.figures.get("cards", [])]
     room = [max(1, int(size[1]) // MIB_FOR_A_JOB) for size in sizes if size]
@@ -104,7 +116,11 @@ def run_phases(options: argparse.Namespace, settings: Settings) -> Results:
     run.next_phase(settings, MOST_JOBS, check_seconds)
     found = {check.name: check for check in run.results.steps[0].checks}
     if found["kernelgen"].status == "passed":
-        settings = replace(settings, target=found["kernelgen"].figures["target"]["arch"])
+        doctor = found["kernelgen"].figures
+        settings = replace(settings, target=doctor["target"]["arch"])
+        for gpu in doctor["gpus"]:
+            if gpu["device"] == settings.device:
+                settings = replace(settings, gpu_name=gpu["name"], sm_count=gpu["sms"])
         while run.phases_left:
             run.next_phase(settings, options.jobs or usual_jobs(found["cards"]), check_seconds)
     return run.results
@@ -135,10 +151,24 @@ def pack_command(options: argparse.Namespace) -> int:
     return 0
 
 
+def tables_command(options: argparse.Namespace) -> int:
+    measurements = Measurements(options.results)
+    tables = tables_of(measurements)
+    if options.into:
+        rewrite(options.into, tables)
+    else:
+        print(*(f"{name}\n\n{table}" for name, table in tables.items()), sep="\n", end="")
+    if untimed := measurements.untimed():
+        print(f"gpu-check: these cases were not timed, and have no row: {'; '.join(untimed)}", file=sys.stderr)
+    return 0
+
+
 def main(arguments: Sequence[str]) -> int:
     try:
         if arguments and arguments[0] == "pack":
             return pack_command(parse_pack(arguments[1:]))
+        if arguments and arguments[0] == "tables":
+            return tables_command(parse_tables(arguments[1:]))
         return run_command(parse_run(arguments))
     except (BadInputError, CheckError, OSError) as error:
         print(f"gpu-check: {error}", file=sys.stderr)

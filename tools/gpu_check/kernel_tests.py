@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 
-from gpu_check.results import Check, Status, tail
+from gpu_check.results import Check, Status, excerpt
 from gpu_check.settings import KERNEL_TESTS, CheckError, Settings
 from gpu_check.tasks import Job, Task
 
@@ -57,11 +57,11 @@ def run(job: Job, tests: Sequence[str]) -> None:
             elif running and (ending := ENDING.search(line)):
                 status = STATUSES[ending[1]]
                 summary = report.strip().rpartition("\n")[2] if status == "skipped" else status
-                job.end(Check(running, status, summary, log=tail(report) if status == "failed" else ""))
+                job.end(Check(running, status, summary, log=excerpt(report) if status == "failed" else ""))
                 left.remove(running)
                 running = ""
             else:
                 report += line
     if program.returncode != 0 or left:
         summary = f"the program exited with status {program.returncode}, with {len(left)} tests left"
-        job.end(Check(running, "failed", summary, log=tail(report)))
+        job.end(Check(running, "failed", summary, log=excerpt(report)))

@@ -55,23 +55,16 @@ ATTENTION = Operator(
         Case(PAGED, prefill(4096)),
         Case(PAGED, prefill(16_384)),
         Case(PAGED, prefill(1024, batch=8)),
-        Case(PACKED, prefill(4096)),
-        Case(NARROW, prefill(4096)),
-        Case(WIDE, prefill(4096)),
         *(Case(UNMASKED, prefill(tokens, after=32_768 - tokens)) for tokens in (160, 512, 2048)),
-        Case(FP8, prefill(4096)),
-        Case(FP8, decode(4096, batch=32)),
-        Case(FP8, decode(8192, batch=64)),
+        *(Case(spec, prefill(4096)) for spec in (PACKED, FP8, NARROW, WIDE, CAPPED, MASKED, INVARIANT)),
         Case(PAGED, decode(1024)),
         Case(PAGED, decode(32_768)),
         Case(PAGED, decode(2048, batch=4)),
         Case(PAGED, decode(4096, batch=32)),
         Case(PAGED, decode(8192, batch=64)),
         Case(PAGED, decode(2048, batch=256)),
-        Case(NARROW, decode(4096, batch=32)),
-        Case(WIDE, decode(4096, batch=32)),
-        *(Case(spec, prefill(4096)) for spec in (CAPPED, MASKED, INVARIANT)),
-        *(Case(spec, decode(4096, batch=32)) for spec in (CAPPED, MASKED, INVARIANT)),
+        Case(FP8, decode(8192, batch=64)),
+        *(Case(spec, decode(4096, batch=32)) for spec in (FP8, NARROW, WIDE, CAPPED, MASKED, INVARIANT)),
         Case(INVARIANT, decode(32_768)),
     ],
     launched=[Case(PAGED, batch) for batch in (prefill(256), DECODES, MIXED)],
@@ -113,12 +106,12 @@ KDA = Operator(
         Case(KDA_SHARD, prefill(8192)),
         Case(KDA_SHARD, prefill(2048, batch=8)),
         Case(DELTA_SHARD, prefill(1024, batch=8)),
-        Case(RECURRENCE, prefill(1, batch=128)),
         Case(KIMI, prefill(1024, batch=8)),
-        Case(KIMI, prefill(1, batch=128)),
+        Case(KIMI, prefill(8192)),
         Case(K3_SHARD, prefill(8192)),
         Case(GATED_DELTA, prefill(1024, batch=8)),
-        Case(GATED_DELTA, prefill(1, batch=128)),
+        Case(KIMI, prefill(1)),
+        *(Case(spec, prefill(1, batch=128)) for spec in (RECURRENCE, KIMI, GATED_DELTA)),
     ],
     has_wgmma_kernels=True,
 )
@@ -167,6 +160,7 @@ GLM_INDEXER = INDEXER | {"name": "glm-5-index", "num_heads": 32}
 
 # Its selection is also timed alone.
 INDEX_DECODE = Case(INDEXER, decode(9295, batch=64))
+SELECT_KERNEL = "dsa_select"
 
 # A row of 32K positions or more is selected in slices.
 DSA_INDEX = Operator(
@@ -205,6 +199,17 @@ PAGE_SPECS = {
 PAGE_OPERATORS = [Operator(small=[Case(spec, MIXED)]) for spec in PAGE_SPECS.values()]
 
 OPERATORS = (ATTENTION, MERGE, KDA, MLA, DSA_INDEX, *PAGE_OPERATORS)
+
+# The timed cases that the README shows.
+HEADLINES = {
+    "Llama 3 8B: a prefill of 4K tokens": Case(PAGED, prefill(4096)),
+    "160 tokens over 32K keys, with no mask": Case(UNMASKED, prefill(160, after=32_768 - 160)),
+    "Decoding one sequence of 32K keys": Case(PAGED, decode(32_768)),
+    "Decoding 64 sequences of 8K keys": Case(PAGED, decode(8192, batch=64)),
+    "The same with an fp8 cache; the rival's is bf16": Case(FP8, decode(8192, batch=64)),
+    "KDA's recurrence, 16 heads: 8 prompts of 2K tokens": Case(KDA_SHARD, prefill(2048, batch=8)),
+    "MLA, 128 heads: 2 tokens for each of 128 sequences of 8K": Case(LATENT, prefill(2, after=8190, batch=128)),
+}
 
 
 def operators_named(names: Collection[str] | None) -> list[Operator]:

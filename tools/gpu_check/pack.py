@@ -17,6 +17,7 @@ from gpu_check.settings import (
     PACKAGES,
     PROGRAM,
     PYTHON,
+    PYTHON_EXAMPLES,
     PYTHON_TESTS,
     BadInputError,
     CheckError,
@@ -55,7 +56,9 @@ def gather_package(binaries: Path, folder: Path, python_versions: Sequence[str])
     shutil.copytree(binaries / PYTHON / "kernelgen", package, ignore=shutil.ignore_patterns("__pycache__", "bin"))
     (package / PROGRAM).parent.mkdir()
     (package / PROGRAM).symlink_to("../../.." / PROGRAM)
-    shutil.copytree(python_tests(binaries), folder / PYTHON_TESTS, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    root = python_tests(binaries).parents[len(PYTHON_TESTS.parts) - 1]
+    for sources in (PYTHON_TESTS, PYTHON_EXAMPLES):
+        shutil.copytree(root / sources, folder / sources, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     with tempfile.TemporaryDirectory() as wheels:
         download = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", wheels]
         for version in python_versions:
@@ -74,7 +77,7 @@ def check_destination(destination: Path) -> None:
     if not destination.exists():
         return
     own = [ENTRY, *(package.name for package in PACKAGES)]
-    own += [path.parts[0] for path in (*BINARIES, CACHE, PYTHON, PYTHON_TESTS)]
+    own += [path.parts[0] for path in (*BINARIES, CACHE, PYTHON, PYTHON_TESTS, PYTHON_EXAMPLES)]
     names = [entry.name for entry in destination.iterdir()] if destination.is_dir() else [destination.name]
     if strangers := sorted(name for name in names if name not in own or not is_packed(destination)):
         raise BadInputError(f"packing into {destination} would delete {strangers[0]}; give a new folder")

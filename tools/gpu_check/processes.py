@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from gpu_check.results import Check, tail
+from gpu_check.results import Check, excerpt
 from gpu_check.settings import Settings
 from gpu_check.tasks import Job, Task
 
@@ -43,6 +43,9 @@ class Limits:
 def set_up_fork_server(settings: Settings) -> None:
     """It starts with the first task that needs PyTorch. The loader reads its path then, and never again."""
     os.environ.update(settings.environment())
+    # A task's process is killed when it is done, so the tracker would warn of the semaphores that its libraries made.
+    quiet = "ignore::UserWarning:multiprocessing.resource_tracker"
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, (os.environ.get("PYTHONWARNINGS"), quiet)))
     multiprocessing.set_forkserver_preload(["gpu_check.preload"])
 
 
@@ -129,7 +132,7 @@ def watch(process: BaseProcess, reader: Connection, limits: Limits, log: Path) -
             process.join(POLL_SECONDS)
             mishap = f"hung: it did not end in {limits.check_seconds:g} s"
             break
-    output = tail(log.read_text("utf-8", errors="replace"))
+    output = excerpt(log.read_text("utf-8", errors="replace"))
     yield Check(name, "failed", mishap, log=output, seconds=round(time.monotonic() - since, 1))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_check.cases import Case, Spec, write_spec
-from gpu_check.results import Check, tail, verdict
+from gpu_check.results import Check, excerpt, verdict
 from gpu_check.settings import CheckError, Settings
 from gpu_check.tasks import Job
 
@@ -123,7 +123,7 @@ def sanitize_case(name: str, settings: Settings, program: str, tool: str, case: 
     if summary and summary[1] == "0" and ended.returncode == 0:
         return Check(name, "passed", summary[0])
     finding = summary[0] if summary else "no summary"
-    return Check(name, "failed", f"{finding}; exited with status {ended.returncode}", log=tail(output))
+    return Check(name, "failed", f"{finding}; exited with status {ended.returncode}", log=excerpt(output))
 
 
 def sanitize(job: Job, program: str, tool: str, cases: Sequence[Case]) -> None:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gpu_check.results import Check, tail
+from gpu_check.results import Check, excerpt
 from gpu_check.settings import Settings, python_tests
 from gpu_check.tasks import Job, Task
 
@@ -52,7 +52,7 @@ class Reporter:
     def end(self, name: str, reports: list[Any]) -> None:
         if failure := next((report.longreprtext for report in reports if report.failed), None):
             causes = [line[1:].strip() for line in failure.splitlines() if line.startswith("E ")]
-            check = Check(name, "failed", next(iter(causes), "failed"), log=tail(failure))
+            check = Check(name, "failed", next(iter(causes), "failed"), log=excerpt(failure))
         elif skip := next((report for report in reports if report.skipped), None):
             check = Check(name, "skipped", skip.longrepr[2] if isinstance(skip.longrepr, tuple) else "expected to fail")
         else:

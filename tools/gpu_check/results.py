@@ -12,7 +12,7 @@ from typing import Any, Literal
 from gpu_check.settings import CheckError
 
 Status = Literal["passed", "failed", "skipped"]
-TAIL_CHARACTERS = 4000
+LOG_CHARACTERS = 20_000
 SUMMARY_CHECKS = 12
 SUMMARY_LOG_LINES = 12
 SUMMARY_COLUMNS = 200
@@ -24,7 +24,7 @@ class Check:
     status: Status
     summary: str
     figures: dict[str, Any] = field(default_factory=dict)
-    log: str = ""  # the end of the output, after a failure
+    log: str = ""  # an excerpt of the output, after a failure
     arch: str | None = None
     seconds: float = 0
 
@@ -48,8 +48,10 @@ def verdict(passed: bool) -> Status:
     return "passed" if passed else "failed"
 
 
-def tail(text: str) -> str:
-    return text[-TAIL_CHARACTERS:]
+def excerpt(text: str) -> str:
+    """The first failure is often the cause, and the last lines say how it ended."""
+    half, extra = LOG_CHARACTERS // 2, len(text) - LOG_CHARACTERS
+    return f"{text[:half]}\n[{extra:,} characters are left out]\n{text[-half:]}" if extra > 0 else text
 
 
 def attempt(name: str, check: Callable[..., Check], *arguments: Any) -> Check:
@@ -58,9 +60,9 @@ def attempt(name: str, check: Callable[..., Check], *arguments: Any) -> Check:
         return check(name, *arguments)
     except CheckError as error:
         summary, _, rest = str(error).partition("\n")
-        return Check(name, "failed", summary, log=tail(rest))
+        return Check(name, "failed", summary, log=excerpt(rest))
     except Exception as error:
-        return Check(name, "failed", type(error).__name__, log=tail(traceback.format_exc()))
+        return Check(name, "failed", type(error).__name__, log=excerpt(traceback.format_exc()))
 
 
 @dataclass

@@ -16,6 +16,7 @@ BINARIES = (PROGRAM, KERNEL_TESTS, REFERENCE_PROBE, SASS_TRACER)
 CACHE = Path("cache")
 PYTHON = Path("python")  # holds the package kernelgen
 PYTHON_TESTS = Path("tests/runtime/python")  # within a packed folder or the checkout
+PYTHON_EXAMPLES = Path("examples/python")  # likewise; some of those tests import them
 
 PACKAGE = Path(__file__).resolve().parent
 PACKAGES = (PACKAGE, PACKAGE.with_name("estimator"))
@@ -55,6 +56,8 @@ class Settings:
     arch: str | None  # None: the GPU's own
     operators: Collection[str] | None = None  # None: all
     target: str | None = None  # `arch` or the GPU's own, once the machine has been examined
+    gpu_name: str = ""  # these two are known then too, except in a rehearsal
+    sm_count: int = 0
 
     def portable(self) -> "Settings":
         target = self.target and self.target.removesuffix("a")

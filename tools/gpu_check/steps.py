@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from estimator.ops import models
-
 from gpu_check import kernel_tests, python_tests
 from gpu_check.cases import Case, Operator, by_spec
 from gpu_check.operators import operators_named
@@ -53,12 +51,15 @@ def commands(settings: Settings) -> Iterator[Task]:
     for operator in operators_named(settings.operators):
         (case,) = sized(settings, operator.small[:1])
         yield Task(f"bench {operator.name}", f"{PROGRAMS}:bench", (case,), operator.name)
-        # Compiled and read here, side by side, they do not hold up `timing`.
-        for case, *_ in by_spec(sized(settings, operator.timed)):
-            if all(case.spec["name"] != small.spec["name"] for small in operator.small):
-                yield Task(f"compile {case.spec['name']}", f"{PROGRAMS}:compile_spec", (case.spec,), operator.name)
-        for cases in by_spec(sized(settings, operator.timed)) if operator.name in models() else ():
-            yield Task(f"estimate {cases[0].spec['name']}", "gpu_check.estimates:prepare", (cases,), operator.name)
+
+
+def prepare(settings: Settings) -> list[Task]:
+    """Later operators take longest, so they start first."""
+    return [
+        Task(cases[0].spec["name"], "gpu_check.estimates:prepare", (cases,), operator.name)
+        for operator in reversed(operators_named(settings.operators))
+        for cases in by_spec(sized(settings, operator.timed))
+    ] or skipped("prepare", NO_CASE)
 
 
 def simulator(settings: Settings) -> list[Task]:
@@ -137,6 +138,7 @@ PHASES = (
             Step("generate", package_step("generate"), patience=4, measures=True),
             Step("python", python(alone=False), patience=4),
             Step("pool", package_step("pool"), patience=2, measures=True),
+            Step("prepare", prepare, patience=2),
             Step("commands", commands),
             Step("simulator", with_package("simulator", simulator)),
             Step("graph", with_package("graph", graph)),
@@ -158,7 +160,9 @@ STEPS = {step.name: step for phase in PHASES for step in phase.steps}
 
 
 def phases_with(names: Sequence[str] | None) -> list[Phase]:
-    """None names all the steps. `machine` always runs."""
+    """None names all the steps. `machine` always runs, and `timing` brings `prepare`."""
     chosen = {"machine", *(names or STEPS)}
+    if "timing" in chosen:
+        chosen.add("prepare")
     phases = (replace(phase, steps=tuple(step for step in phase.steps if step.name in chosen)) for phase in PHASES)
     return [phase for phase in phases if phase.steps]

@@ -22,20 +22,23 @@ from unittest import mock
 
 from gpu_check import pack
 from gpu_check.cases import Case, Room, decode, prefill, write_spec
-from gpu_check.operators import DSA_INDEX, MERGE, OPERATORS
+from gpu_check.operators import ATTENTION, DSA_INDEX, HEADLINES, MERGE, OPERATORS
+from gpu_check.results import LOG_CHARACTERS
 from gpu_check.runner import Run, time_limit
 from gpu_check.settings import (
     KERNEL_TESTS,
     PACKAGE,
     PROGRAM,
     PYTHON,
+    PYTHON_EXAMPLES,
     PYTHON_TESTS,
     REFERENCE_PROBE,
     SASS_TRACER,
     CheckError,
     Settings,
 )
-from gpu_check.steps import STEPS
+from gpu_check.steps import STEPS, phases_with
+from gpu_check.tables import MARKED
 from gpu_check.tasks import Phase, Step, Task, skipped
 
 BUILD = Path(os.environ["KERNELGEN_BUILD"]).resolve()
@@ -212,6 +215,14 @@ class OtherPrograms(InScratchFolder):
         self.assertEqual(statuses(checks), ["failed", "failed", "failed", "skipped", "passed"])
         self.assertEqual(checks[0]["log"], "A.bad/0 on cuda:1 sm_80\n")
 
+    def test_a_long_log_keeps_both_ends(self) -> None:
+        script = r"""[ $1 = --gtest_list_tests ] && printf 'A.\n  bad\n' && exit
+                     echo '[ RUN      ] A.bad'; seq 9999; echo '[  FAILED  ] A.bad (2 ms)'"""
+        self.write_script(KERNEL_TESTS, script)
+        log = self.checks_of(STEPS["kernel-tests"])[0]["log"]
+        self.assertRegex(log, r"(?s)^1\n2\n.*characters are left out.*\n9999\n$")
+        self.assertLess(len(log), LOG_CHARACTERS + 100)
+
     def test_a_program_with_no_kernel_tests_fails(self) -> None:
         self.write_script(KERNEL_TESTS, "")
         self.assertEqual(statuses(self.checks_of(STEPS["kernel-tests"])), ["failed"])
@@ -318,6 +329,14 @@ class Cases(InScratchFolder):
             ((q, kv),) = set(case.batch)
             self.assertGreaterEqual(kv - q, case.spec.get("topk", 0), case.name)
 
+    def test_the_headlines_are_timed(self) -> None:
+        timed = [case for operator in OPERATORS for case in operator.timed]
+        self.assertEqual([case for case in HEADLINES.values() if case not in timed], [])
+
+    def test_timing_is_prepared_side_by_side(self) -> None:
+        phases = [([step.name for step in phase.steps], phase.alone) for phase in phases_with(["timing"])]
+        self.assertEqual(phases, [(["machine"], False), (["prepare"], False), (["timing"], True)])
+
     def test_a_shrunk_case_still_has_positions_to_leave_out(self) -> None:
         for batch in (prefill(4096), decode(9295)):
             shrunk = Case({"topk": 2048}, batch).shrunk()
@@ -341,6 +360,8 @@ class ThroughThePackage(InScratchFolder):
         names = ["llama3-packed", "llama3-softcap", "merge", "kimi-linear", "deepseek-v3-of-8-fp8", "sparse-of-8-fp16"]
         names += ["llama3-unmasked", "llama3-fp8"]
         timed = {case.spec["name"]: case.shrunk() for operator in OPERATORS for case in operator.timed}
+        prepared = self.rehearse(Task("prepare", "gpu_check.estimates:prepare", ([timed[names[0]]],)))
+        self.assertEqual(statuses(prepared), ["passed", "passed"])
         checks = self.rehearse(Task("timing", "gpu_check.with_torch.timing:timing", ([timed[name] for name in names],)))
         rivals = ["flash", "unfused", "unfused", None, "unfused", "unfused", "flash", "flash"]
         for check, rival in zip(checks, rivals, strict=True):
@@ -367,6 +388,57 @@ class ThroughThePackage(InScratchFolder):
                 self.assertRegex(check["summary"], fault)
 
 
+class Tables(InScratchFolder):
+    PAGE = "Before\n\n<!-- gpu-check tables: attention -->\n| Old |\n|---|\n\nAfter\n"
+
+    def write_results(self, name: str, gpu: str = "H100", status: str = "passed", **times: float) -> str:
+        """Of one case, with these sides."""
+        doctor = {"gpus": [{"device": "cuda:0", "name": gpu}], "target": {"arch": "sm_90a"}, "nvrtc": {"build": "13"}}
+        machine = {"kernelgen": doctor, "cards": {}, "software": {"torch": "2.11"}}
+        rates = {"tflops": 600, "gb_per_s": 400, "of_copy": 0.13, "estimate": {"estimated_us": 220}}
+        sides = {side: {"median_us": time} | rates for side, time in times.items()}
+        steps = [
+            {"name": "machine", "checks": [{"name": key, "figures": figures} for key, figures in machine.items()]},
+            {"name": "timing", "checks": [{"name": ATTENTION.timed[0].name, "status": status, "figures": sides}]},
+        ]
+        (self.folder / name).write_text(json.dumps({"device": "cuda:0", "steps": steps}), encoding="utf-8")
+        return name
+
+    def setUp(self) -> None:
+        super().setUp()
+        self.page = self.folder / "page.md"
+        self.page.write_text(self.PAGE, encoding="utf-8")
+        self.first = self.write_results("first.json", kernelgen=250, cudnn=300, flash=1500)
+
+    def test_a_later_file_replaces_only_the_times_that_it_has(self) -> None:
+        files = self.first, self.write_results("later.json", kernelgen=200, cudnn=180)
+        printed = self.gpu_check("tables", *files)
+        row = "| `llama3` | `q=4k` | 200 | 600 | 13% | 180 (0.90x) | 1,500 (7.50x) |\n"
+        self.assertIn(row, printed.stdout)
+        self.assertIn("| 200 | 600 TFLOP/s | cuDNN: 180 (0.90x) |", printed.stdout)
+        self.assertIn("| 1 | 10% | +10% | +10% |", printed.stdout)
+        self.assertIn(f"have no row: {ATTENTION.timed[1].name}", printed.stderr)
+        self.assertEqual(self.gpu_check("tables", *files, "--into", self.page).returncode, 0)
+        text = self.page.read_text(encoding="utf-8")
+        self.assertEqual(MARKED.sub(r"\1| Old |\n|---|\n", text), self.PAGE)
+        self.assertIn(f"|---|\n{row}\nAfter", text)
+
+    def test_no_page_changes_if_it_would_mislead(self) -> None:
+        for arguments, message in (
+            (
+                [self.write_results("other.json", gpu="H200"), "--into", self.page],
+                "H200, but an earlier file is of H100",
+            ),
+            ([self.write_results("failed.json", status="failed"), "--into", self.page], "have no row for it"),
+            (["page.md"], "is not the results file of a run on a GPU"),
+            (["--into", self.page, self.first], "first.json has no line <!-- gpu-check tables"),
+        ):
+            run = self.gpu_check("tables", self.first, *arguments)
+            self.assertEqual(run.returncode, 2, message)
+            self.assertIn(message, run.stderr)
+        self.assertEqual(self.page.read_text(encoding="utf-8"), self.PAGE)
+
+
 class Packing(InScratchFolder):
     def test_a_pack_runs_from_anywhere_with_no_compiler(self) -> None:
         # These two have one small kernel each.
@@ -377,6 +449,7 @@ class Packing(InScratchFolder):
         self.assertEqual(packing.stderr, "")
         moved = (self.folder / "packed").rename(self.folder / "moved")
         self.assertFalse([file for file in moved.rglob("*") if not file.resolve().is_relative_to(moved.resolve())])
+        self.assertEqual((moved / PYTHON_EXAMPLES).is_dir(), HAS_PACKAGE)
         self.assertLess((moved / PROGRAM).stat().st_size, (BUILD / PROGRAM).stat().st_size)
         steps = ["commands", "sanitizer", *["portable", "python"] * HAS_PACKAGE]
         with mock.patch.dict(os.environ, KERNELGEN_NO_COMPILE="1"):

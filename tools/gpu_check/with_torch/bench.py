@@ -26,7 +26,6 @@ class Bench:
         self.device = torch.device("cpu" if self.rehearsal else settings.device)
         # The simulator takes the GPU's target and SMs, so both run the same kernels on the same grids.
         self.sm_count = 0 if self.rehearsal else gpu.select(self.device)
-        self.gpu_name = "" if self.rehearsal else torch.cuda.get_device_name(self.device)
         self.context = kernelgen.Context(arch=settings.target, sm_count=self.sm_count)
         torch.manual_seed(0)
 

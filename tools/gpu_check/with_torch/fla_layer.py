@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 from gpu_check.cases import Case
 from gpu_check.with_torch.reference import Tensors
 
+DEFAULT_NORM_EPS = 1e-5
+
 
 def fla_function(module: str, name: str) -> Any:
     """Raises ImportError where fla is not installed."""
@@ -73,6 +75,6 @@ class FlaLayer:
             out = self.recurrence()
             if "output_norm" in self.spec:
                 norm = fla_function("modules.norm.fused_norm_gate", "rms_norm_gated")
-                options = {"activation": self.spec["output_norm"], "eps": self.spec["norm_eps"]}
+                options = {"activation": self.spec["output_norm"], "eps": self.spec.get("norm_eps", DEFAULT_NORM_EPS)}
                 out = norm(out, self.batched("z"), self.tensors["norm_weight"], None, **options)
         return {"out": out}

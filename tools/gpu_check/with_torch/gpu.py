@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -28,17 +28,27 @@ def captured(call: Callable[[], object]) -> Callable[[], object]:
     return replay
 
 
-def cold_microseconds(call: Callable[[], object]) -> list[float]:
+def cold_microseconds(call: Callable[[], object], samples: int = SAMPLES) -> list[float]:
+    return cold_microseconds_in_turn({"call": call}, samples)["call"]
+
+
+def cold_microseconds_in_turn(
+    calls: Mapping[str, Callable[[], object]], samples: int = SAMPLES
+) -> dict[str, list[float]]:
+    """The calls take turns, because a GPU's clock falls under a long load, which would favour the first."""
     evictor = torch.ones(EVICTION_BYTES // 4, dtype=torch.float32, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(WARM_UPS + SAMPLES)]
-    for start, end in events:
-        # A write would leave dirty lines, which the timed call would pay to flush.
-        evictor.sum()
-        start.record()
-        call()
-        end.record()
+    events = defaultdict(list)
+    for _ in range(min(WARM_UPS, samples) + samples):
+        for key, call in calls.items():
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # A write would leave dirty lines, which the timed call would pay to flush.
+            evictor.sum()
+            start.record()
+            call()
+            end.record()
+            events[key].append((start, end))
     torch.cuda.synchronize()
-    return [1000 * start.elapsed_time(end) for start, end in events[WARM_UPS:]]
+    return {key: [1000 * start.elapsed_time(end) for start, end in events[key][-samples:]] for key in calls}
 
 
 def kernel_microseconds(call: Callable[[], object]) -> dict[str, float]:

@@ -9,7 +9,7 @@ import torch
 
 from gpu_check.cases import Case
 from gpu_check.estimates import estimate
-from gpu_check.operators import DSA_INDEX, INDEX_DECODE
+from gpu_check.operators import DSA_INDEX, INDEX_DECODE, SELECT_KERNEL
 from gpu_check.results import Check, Status
 from gpu_check.settings import CheckError
 from gpu_check.tasks import Job
@@ -17,8 +17,8 @@ from gpu_check.with_torch import gpu
 from gpu_check.with_torch.bench import Bench
 from gpu_check.with_torch.rivals import CONTESTS, Contest, Indexer
 
-SELECT_KERNEL = "dsa_select"
 RIVAL = "torch.topk"
+UNFUSED = "unfused"
 
 
 def speed_figures(microseconds: Sequence[float], flops: int, moved_bytes: int) -> dict[str, float]:
@@ -56,7 +56,7 @@ def time_beside_rivals(name: str, bench: Bench, case: Case) -> Check:
     status: Status = "passed" if rivals else "skipped"
     agreement = f"agrees with {', '.join(rivals)}" if rivals else f"unchecked, as {', '.join(figures)} is not installed"
 
-    figures["kernelgen"] = {"estimate": estimate(bench.settings, case, bench.gpu_name, bench.sm_count)}
+    figures["kernelgen"] = {"estimate": estimate(bench.settings, case)}
     flops, moved_bytes = contest.flops, contest.moved_bytes
     source, copy = torch.randint(256, (2, moved_bytes // 2), dtype=torch.uint8, device=bench.device)
     calls: dict[str, Callable[[], object]] = {"kernelgen": contest.launch, **rivals, "copy": lambda: copy.copy_(source)}
@@ -64,9 +64,12 @@ def time_beside_rivals(name: str, bench: Bench, case: Case) -> Check:
         for call in calls.values():
             call()
         return Check(name, status, f"{agreement}; not timed", figures)
-    for key, call in calls.items():
-        speed = speed_figures(gpu.cold_microseconds(call), 0 if key == "copy" else flops, moved_bytes)
-        figures[key] = figures.get(key, {}) | speed
+    # The unfused rival is slow, and is there only to check the output.
+    samples = gpu.cold_microseconds_in_turn({key: call for key, call in calls.items() if key != UNFUSED})
+    if UNFUSED in calls:
+        samples[UNFUSED] = gpu.cold_microseconds(calls[UNFUSED], samples=1)
+    for key, microseconds in samples.items():
+        figures[key] = figures.get(key, {}) | speed_figures(microseconds, 0 if key == "copy" else flops, moved_bytes)
     figures["kernelgen"]["of_copy"] = round(figures["kernelgen"]["gb_per_s"] / figures["copy"]["gb_per_s"], 3)
     return Check(name, status, speed_text(figures) + ("" if rivals else f"; {agreement}"), figures)
 
