@@ -307,8 +307,8 @@ kernelgen_status kernelgen_kv_cache_arguments(kernelgen_kv_cache* cache, int32_t
                                               kernelgen_kv_view_callback each, void* user_data) {
   return guarded([&] {
     const Spec& spec = required(op, "op")->loaded->spec();
-    for (const auto& [name, view] : kv::layer_arguments(spec, cache_of(cache).views(layer))) {
-      report_view(name, *view, each, user_data);
+    for (const auto& [position, view] : kv::layer_arguments(spec, cache_of(cache).views(layer))) {
+      report_view(op->parameters[position].name, *view, each, user_data);
     }
   });
 }

@@ -143,11 +143,11 @@ class Fit {
 std::vector<LayerArgument> layer_arguments(const Spec& spec, std::span<const View* const> views) {
   const bool speculative = find_tensor(spec.signature, "num_accepted") >= 0;
   std::vector<LayerArgument> arguments;
-  for (const TensorSignature& tensor : spec.signature) {
-    const std::string_view own_name = tensor.name;
+  for (int position = 0; position < std::ssize(spec.signature); ++position) {
+    const std::string_view own_name = spec.signature[position].name;
     const std::string_view name = speculative && own_name == "state_indices" ? "draft_indices" : own_name;
     const auto found = std::ranges::find_if(views, [&](const View* view) { return view->origin().name == name; });
-    if (found != views.end()) arguments.push_back({tensor.name.c_str(), *found});
+    if (found != views.end()) arguments.push_back({position, *found});
   }
   return arguments;
 }

@@ -17,7 +17,7 @@ struct PooledArgument {
 };
 
 struct LayerArgument {
-  const char* name;  // the operator's
+  int position;  // in the signature
   const View* view;
 };
 

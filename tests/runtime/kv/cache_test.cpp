@@ -7,15 +7,9 @@ namespace kernelgen {
 namespace {
 
 using testing::ElementsAre;
-using Extensions = std::vector<kernelgen_kv_extension>;
 
 constexpr kernelgen_kv_cache_options kSmall{.max_sequences = 4, .max_length = 100, .max_step_tokens = 64};
 constexpr KvStepOptions kInPlace{.flags = KERNELGEN_KV_STEP_STATE_IN_PLACE};
-
-void step(const KvCache& cache, const Extensions& extensions, const KvStepOptions& options = {}) {
-  cache.begin(extensions, options);
-  cache.commit();
-}
 
 std::int64_t add_with(const KvCache& cache, std::int64_t tokens) {
   const std::int64_t sequence = cache.add();
@@ -215,7 +209,7 @@ TEST_F(KvCacheTest, RefusesWrongStepsAndChangesNothing) {
   EXPECT_REFUSED(cache.begin({{empty, 13}}), "the step has 13 tokens, but max_step_tokens is 12");
   EXPECT_REFUSED(cache.begin({{sequence, 1}, {empty, 1}}), "2 sequences, but max_step_sequences is 1");
   EXPECT_REFUSED(cache.begin({{sequence, 3}}, {.padded_tokens = 2}), "padded_tokens is 2");
-  EXPECT_REFUSED(cache.begin({}, {.flags = 2}), "unknown bits 0x2");
+  EXPECT_REFUSED(cache.begin({}, {.flags = 4}), "unknown bits 0x4");
   EXPECT_REFUSED(cache.commit(), "no open step to commit");
   EXPECT_REFUSED(cache.abandon(), "no open step to abandon");
   EXPECT_REFUSED(cache.tensor(0, "state_indices"), "it has ballast, value, block_table, cu_seqlens");

@@ -128,8 +128,8 @@ std::vector<std::int32_t> values_of(const kernelgen_tensor* vector) {
 }
 
 std::vector<std::int64_t> figures_of(const kernelgen_kv_usage& usage) {
-  return {usage.used_pages, usage.shared_pages, usage.mapped_pages,
-          usage.used_bytes, usage.mapped_bytes, usage.growths};
+  return {usage.used_pages,   usage.shared_pages, usage.mapped_pages, usage.used_bytes,
+          usage.mapped_bytes, usage.growths,      usage.free_pages,   usage.evictable_pages};
 }
 
 }  // namespace kernelgen

@@ -72,6 +72,13 @@ inline void set_element(const kernelgen_tensor* tensor, std::int64_t row, std::i
 
 std::vector<std::int32_t> values_of(const kernelgen_tensor* vector);
 
+using Extensions = std::vector<kernelgen_kv_extension>;
+
+inline void step(const KvCache& cache, const Extensions& extensions, const KvStepOptions& options = {}) {
+  cache.begin(extensions, options);
+  cache.commit();
+}
+
 // All of its figures, to compare.
 std::vector<std::int64_t> figures_of(const kernelgen_kv_usage& usage);
 

@@ -105,7 +105,7 @@ TEST_F(KvPoolTest, GrowsWithoutMovingOrCopying) {
   EXPECT_EQ(pool.tensor(0, "value")->data, before.data);
   EXPECT_THAT(shape_of(pool.tensor(0, "value")), ElementsAre(8, 4));
   EXPECT_EQ(element(&before, 0, 3), 42);
-  EXPECT_THAT(figures_of(pool.usage()), ElementsAre(5, 0, 6, 5 * kMebibyte, 3 * kGranule, 1));
+  EXPECT_THAT(figures_of(pool.usage()), ElementsAre(5, 0, 6, 5 * kMebibyte, 3 * kGranule, 1, 3, 0));
   EXPECT_EQ(taps().device_copy.calls, 0);
   EXPECT_EQ(taps().waits(), 1);
 }

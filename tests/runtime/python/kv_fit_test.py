@@ -30,11 +30,14 @@ def attend(cache, layer=FULL, window=None, **changes):
     return kernelgen.load(PAGED | {"sliding_window": window})(**{"q": Q} | tensors | changes)["out"]
 
 
-def recur(cache, layout="vk", rows=TOKENS, **changes):
+def recurrent_inputs(rows):
     x = np.zeros((rows, 1, 32), np.float16)
-    inputs = {"q": x, "k": x, "v": x, "g": x.astype(np.float32), "beta": np.zeros((rows, 1), np.float16)}
+    return {"q": x, "k": x, "v": x, "g": x.astype(np.float32), "beta": np.zeros((rows, 1), np.float16)}
+
+
+def recur(cache, layout="vk", rows=TOKENS, **changes):
     tensors = cache.tensors(RECURRENT, "cu_seqlens", "state_indices", "has_state", "state")
-    kernelgen.load(KDA | {"state_layout": layout})(**inputs | tensors | changes)
+    kernelgen.load(KDA | {"state_layout": layout})(**recurrent_inputs(rows) | tensors | changes)
 
 
 def append_index(cache):
@@ -116,3 +119,41 @@ def test_described_layers_may_have_any_names():
     kernelgen.load(APPEND)(k=K, v=V, **caches, **cache.tensors(0, "slot_mapping"))
     tables = cache.tensors(1, "cu_seqlens_q", "block_table", "seq_lens")
     assert_right(kernelgen.load(PAGED)(q=Q, **caches, **tables)["out"])
+
+
+def test_a_tree_needs_an_operator_with_its_mask():
+    pool = kernelgen.KvPool([kernelgen.load(PAGED)], "cpu", budget_bytes=8 << 20)
+    cache = kernelgen.KvCache(pool, max_sequences=1, max_length=64, max_step_tokens=32, max_draft_tokens=TOKENS)
+    cache.begin({cache.add(): [-1, 0, 0, 1, 2]})
+    append(cache)
+    with pytest.raises(kernelgen.BadInputError, match="tree_mask: is missing"):
+        attend(cache)
+
+
+@pytest.mark.parametrize(
+    ("drafts", "fields", "changes", "message"),
+    [
+        (False, {"checkpoint_tokens": 64}, {"write_indices": None}, "write_indices: is missing"),
+        (False, {}, {}, "layers with a checkpoint_tokens of 64, but the operator's is 0"),
+        (False, {"speculative": True}, {}, "draft_indices, but this is no step of drafts"),
+        (True, {"checkpoint_tokens": 64}, {}, "a step of drafts needs a speculative operator"),
+    ],
+)
+def test_a_recurrent_layer_must_write_the_states_that_the_step_expects(drafts, fields, changes, message):
+    pool = kernelgen.KvPool([kernelgen.load(KDA | {"checkpoint_tokens": 64})], "cpu", budget_bytes=8 << 20)
+    limits = {"max_sequences": 1, "max_length": 64, "max_step_tokens": 32, "max_draft_tokens": TOKENS}
+    cache = kernelgen.KvCache(pool, write_indices=True, **limits)
+    cache.begin({cache.add(): TOKENS}, drafts=drafts)
+    kda = kernelgen.load(KDA | fields)
+    with pytest.raises(kernelgen.BadInputError, match=message):
+        kda(**recurrent_inputs(TOKENS) | cache.tensors(0, kda) | changes)
+
+
+def test_a_shared_layer_reads_its_sources_keys_and_cannot_write_them():
+    attention = kernelgen.load(PAGED)
+    cache = open_cache(kernelgen.KvPool([attention, 0], "cpu", budget_bytes=8 << 20))
+    writer = kernelgen.load(APPEND)
+    writer(k=K, v=V, **cache.tensors(0, writer))
+    assert_right(attention(q=Q, **cache.tensors(1, attention))["out"])
+    with pytest.raises(kernelgen.BadInputError, match="slot_mapping"):
+        writer(k=K, v=V, **cache.tensors(1, writer))
