@@ -168,11 +168,6 @@ void Pool::copy(int group, std::span<const Page> from, std::span<const Page> to,
   }
 }
 
-std::int64_t Pool::references(int group, Page page) const {
-  const std::lock_guard lock(mutex_);
-  return groups_[group].pages.count(page) + (prefixes_->holds(group, page) ? 1 : 0);
-}
-
 // With evictable pages counted among the free.
 std::int64_t Pool::free_pages(const Group& group, std::int64_t more_slabs) const {
   const std::int64_t bytes = (group.memory->used_slabs() + more_slabs) * slab_bytes_;
@@ -183,9 +178,7 @@ kernelgen_kv_usage Pool::usage(int group) const {
   in_range("group", group, KERNELGEN_KV_ALL_GROUPS, group_count() - 1);
   const std::lock_guard lock(mutex_);
   kernelgen_kv_usage total{.struct_size = sizeof total, .queried_tokens = queried_tokens_, .hit_tokens = hit_tokens_};
-  std::int64_t spare_slabs = slabs_in_budget();
-  for (const Group& each : groups_) spare_slabs -= each.memory->used_slabs();
-  // Any group may take the spare slabs, so a sum counts them once, for the group with the largest pages.
+  // Any group may take the unused slabs, so a sum counts them once, for the group with the largest pages.
   const auto largest = std::ranges::max_element(groups_, {}, &Group::page_bytes) - groups_.begin();
   for (int index = 0; index < group_count(); ++index) {
     if (group != KERNELGEN_KV_ALL_GROUPS && group != index) continue;
@@ -197,7 +190,7 @@ kernelgen_kv_usage Pool::usage(int group) const {
     total.used_bytes += each.pages.used() * each.page_bytes;
     total.mapped_bytes += each.memory->backed_slabs() * slab_bytes_;
     total.growths += each.growths;
-    total.free_pages += free_pages(each, group == index || index == largest ? spare_slabs : 0) - evictable;
+    total.free_pages += free_pages(each, group == index || index == largest ? unused_slabs() : 0) - evictable;
     total.evictable_pages += evictable;
   }
   return total;

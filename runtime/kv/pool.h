@@ -67,8 +67,12 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void trim(CUstream stream);
   // Gives all idle slabs back to the device, and says whether there were any.
   bool give_up_idle_slabs();
-  // Being cached counts as one, so that a cached page is copied on write.
-  std::int64_t references(int group, Page page) const;
+  // Gives `action` a function that counts a page's references. Being cached is one, so such a page is copied on write.
+  template <class Action>
+  void with_references(int group, Action action) const {
+    const std::lock_guard lock(mutex_);
+    action([&](Page page) { return groups_[group].pages.count(page) + (prefixes_->holds(group, page) ? 1 : 0); });
+  }
   kernelgen_kv_usage usage(int group) const;
 
   // Matches all of a prompt but its last token, and takes a cache's reference to each page of the match.
@@ -112,6 +116,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   std::int64_t slabs_in_budget() const { return budget_bytes_ / slab_bytes_; }
   std::int64_t backed_slabs() const;
+  std::int64_t unused_slabs() const;
   bool backed_pages_suffice(std::span<const std::int64_t> counts, bool evicting) const;
   Plan plan(std::span<const std::int64_t> counts) const;
   Plan plan_with_all_evicted(std::span<const std::int64_t> counts);
@@ -120,7 +125,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void evict(int group, std::int64_t count);
   bool evict_oldest(std::int64_t count);
   bool evict_own_pages(std::span<const std::int64_t> missing);
-  bool evict_for_full_device(std::span<const std::int64_t> counts);
+  bool evict_in_place(std::span<const std::int64_t> counts);
   void make_room_for(const Choices& choices, CUstream stream);
   bool reclaim(const Choices& choices);
   void grow(const Choices& choices);

@@ -23,6 +23,12 @@ std::int64_t Pool::backed_slabs() const {
   return slabs;
 }
 
+std::int64_t Pool::unused_slabs() const {
+  std::int64_t slabs = slabs_in_budget();
+  for (const Group& group : groups_) slabs -= group.memory->used_slabs();
+  return slabs;
+}
+
 bool Pool::backed_pages_suffice(std::span<const std::int64_t> counts, bool evicting) const {
   for (int index = 0; index < group_count(); ++index) {
     const std::int64_t evictable = evicting ? prefixes_->evictable_count(index) : 0;
@@ -94,7 +100,7 @@ void Pool::evict(int group, std::int64_t count) {
   for (; count > 0; --count) groups_[group].memory->put_back(prefixes_->evict(group));
 }
 
-// This and the next two say whether they evicted anything.
+// This and the next one say whether they evicted anything.
 bool Pool::evict_oldest(std::int64_t count) {
   std::int64_t evicted = 0;
   for (std::optional<int> group; evicted < count && (group = prefixes_->oldest_group()); ++evicted) evict(*group, 1);
@@ -111,8 +117,9 @@ bool Pool::evict_own_pages(std::span<const std::int64_t> missing) {
   return false;
 }
 
-bool Pool::evict_for_full_device(std::span<const std::int64_t> counts) {
-  if (!backed_pages_suffice(counts, true)) return evict_oldest(kAllPages);
+// Only if that makes the backed pages suffice.
+bool Pool::evict_in_place(std::span<const std::int64_t> counts) {
+  if (!backed_pages_suffice(counts, true)) return false;
   for (int index = 0; index < group_count(); ++index) {
     evict(index, counts[index] - groups_[index].memory->free_backed_pages());
   }
@@ -194,6 +201,8 @@ std::vector<std::vector<Page>> Pool::find_pages(std::span<const std::int64_t> co
   pages.reserve(groups_.size());
   // No page is known to free a slab, so the batches of other groups' pages double.
   for (std::int64_t batch = 1; !backed_pages_suffice(counts, false);) {
+    // This is every step of a server whose cache has filled, and a plan takes far longer.
+    if (unused_slabs() == 0 && evict_in_place(counts)) break;
     Plan next = plan(counts);
     if (!next.suffices()) {
       if (!evict_own_pages(next.missing) && !evict_oldest(std::exchange(batch, 2 * batch))) require_room(counts);
@@ -204,7 +213,7 @@ std::vector<std::vector<Page>> Pool::find_pages(std::span<const std::int64_t> co
       for (PageMemory::Choice& choice : next.choices) pages.push_back(std::move(choice.pages));
       return pages;
     } catch (const DeviceFull&) {
-      if (!evict_for_full_device(counts)) throw;
+      if (!evict_in_place(counts) && !evict_oldest(kAllPages)) throw;
     }
   }
   for (int index = 0; index < group_count(); ++index) pages.push_back(groups_[index].memory->lowest(counts[index]));

@@ -122,11 +122,6 @@ void PrefixTree::offer(Node* node, int group, Page page) {
   }
 }
 
-bool PrefixTree::holds(int group, Page page) const {
-  const std::vector<CachedPage>& pages = groups_[group].pages;
-  return page >= 0 && page < std::ssize(pages) && !pages[page].nodes.empty();
-}
-
 void PrefixTree::set_evictable(int group, Page page, bool evictable) {
   std::list<Use>& uses = groups_[group].evictable;
   auto& last_use = groups_[group].pages[page].last_use;

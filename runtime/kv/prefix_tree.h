@@ -61,7 +61,10 @@ class PrefixTree {
   // Caches a page that a sequence holds. If the node has one already, that one counts as used.
   void offer(Node* node, int group, Page page);
 
-  bool holds(int group, Page page) const;
+  bool holds(int group, Page page) const {
+    const std::vector<CachedPage>& pages = groups_[group].pages;
+    return page >= 0 && page < std::ssize(pages) && !pages[page].nodes.empty();
+  }
   // The page, if it is cached, has lost its last reference or gained its first.
   void set_evictable(int group, Page page, bool evictable);
   void touch(int group, Page page);

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,17 +16,19 @@ namespace kernelgen::kv {
 class PageList {
  public:
   PageList() = default;
-  PageList(std::int64_t first, std::span<const Page> pages) : pages_(pages.begin(), pages.end()), first_(first) {}
+  PageList(std::int64_t first, std::span<const Page> pages) : pages_(first, kNoPage), first_(first) {
+    pages_.insert(pages_.end(), pages.begin(), pages.end());
+  }
 
   // Entries before first() have fallen behind a window.
   std::int64_t first() const { return first_; }
-  std::int64_t end() const { return first_ + std::ssize(pages_); }
-  Page at(std::int64_t entry) const { return entry >= first_ && entry < end() ? pages_[entry - first_] : kNoPage; }
+  std::int64_t end() const { return std::ssize(pages_); }
+  Page at(std::int64_t entry) const { return entry >= first_ && entry < end() ? pages_[entry] : kNoPage; }
   Page last() const { return at(end() - 1); }
   std::int64_t slot(std::int64_t position, std::int64_t page_size) const {
     return at(position / page_size) * page_size + position % page_size;
   }
-  std::vector<Page> pages() const { return {pages_.begin(), pages_.end()}; }
+  std::vector<Page> pages() const { return {pages_.begin() + first_, pages_.end()}; }
 
   void append(Page page) { pages_.push_back(page); }
 
@@ -35,11 +36,12 @@ class PageList {
   void drop_from(std::int64_t entry, std::vector<Page>& dropped) {
     for (; end() > std::max(entry, first_); pages_.pop_back()) dropped.push_back(pages_.back());
     first_ = std::min(first_, entry);
+    pages_.resize(std::min(end(), entry));
     sent_first_ = std::min(sent_first_, entry);
     sent_end_ = std::min(sent_end_, entry);
   }
   void drop_before(std::int64_t entry, std::vector<Page>& dropped) {
-    for (; first_ < entry; ++first_, pages_.pop_front()) dropped.push_back(pages_.front());
+    for (; first_ < entry; ++first_) dropped.push_back(pages_[first_]);
   }
 
   // The device lacks the entries from sent_first() to first(), and from sent_end() to end().
@@ -52,7 +54,7 @@ class PageList {
   void mark_unsent() { sent_first_ = sent_end_ = 0; }
 
  private:
-  std::deque<Page> pages_;
+  std::vector<Page> pages_;  // by entry
   std::int64_t first_ = 0;
   std::int64_t sent_first_ = 0;
   std::int64_t sent_end_ = 0;

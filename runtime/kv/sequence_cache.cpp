@@ -125,15 +125,14 @@ void SequenceCache::set_tokens(std::int64_t id, std::int64_t start, std::span<co
     refuse("cannot set the token ids of sequence {} from position {}: it has ids for {} tokens", id, start,
            known.size());
   }
-  const std::int64_t end = start + std::ssize(tokens);
-  const std::int64_t settled = std::min(sequence.length, std::ssize(known));
-  for (std::int64_t position = start; position < std::min(end, settled); ++position) {
-    if (tokens[position - start] == known[position]) continue;
+  const auto [fresh, old] = std::mismatch(tokens.begin(), tokens.end(), known.begin() + start, known.end());
+  if (fresh == tokens.end()) return;
+  if (const std::int64_t position = old - known.begin(); old != known.end() && position < sequence.length) {
     refuse("token {} of sequence {} was computed with the id {}, and cannot become {}; rewind it first", position, id,
-           known[position], tokens[position - start]);
+           *old, *fresh);
   }
-  known.resize(std::max(end, settled));
-  std::ranges::copy(tokens, known.begin() + start);
+  known.erase(old, known.end());
+  known.insert(known.end(), fresh, tokens.end());
   cache_pages(*pool_, sequence);
 }
 

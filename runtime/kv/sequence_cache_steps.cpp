@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/kv/prefix_reuse.h"
 #include "runtime/kv/sequence_cache.h"
 
 namespace kernelgen::kv {
@@ -47,6 +48,7 @@ std::vector<Extension> SequenceCache::checked_batch(const kernelgen_kv_step& ste
   ++lists_read_;
   std::vector<Extension> batch;
   batch.reserve(std::min(step.extension_count, sequences_.size()));
+  const bool drafts = (step.flags & KERNELGEN_KV_STEP_DRAFTS) != 0;
   const std::int32_t* parents = step.parents;
   for (const auto& [id, new_tokens] : std::span(step.extensions, step.extension_count)) {
     Sequence& sequence = find_intact(id);
@@ -61,7 +63,7 @@ std::vector<Extension> SequenceCache::checked_batch(const kernelgen_kv_step& ste
       extension.tree = DraftTree(id, {parents, parents + new_tokens}, options_.max_draft_tokens);
       parents += new_tokens;
     }
-    check_drafts(extension, (step.flags & KERNELGEN_KV_STEP_DRAFTS) != 0);
+    if (drafts || parents != nullptr) check_drafts(extension, drafts);
   }
   return batch;
 }
@@ -194,9 +196,10 @@ void SequenceCache::abandon() {
   const std::lock_guard lock(mutex_);
   StepPages step = end_step("abandon");
   step.undo();
-  if (!pool_->recurrent_group() || !step.writes().in_place) return;
+  const bool loses_states = pool_->recurrent_group() && step.writes().in_place;
   for (const Extension& extension : step.batch()) {
-    extension.sequence->state_lost = extension.start > 0 && extension.new_tokens > 0;
+    extension.sequence->state_lost = loses_states && extension.start > 0 && extension.new_tokens > 0;
+    if (step.writes().drafts || !extension.tree.is_chain()) forget_tokens(*pool_, *extension.sequence, extension.start);
   }
 }
 

@@ -28,27 +28,31 @@ StepPages::StepPages(Pool& pool, std::vector<Extension> batch, StateWrites write
 
 std::vector<Sequence*> StepPages::sequences_to_copy(int group) const {
   const bool recurrent = pool_.retention(group).recurrent;
-  const bool keep_originals = recurrent && !writes_.in_place;
   const auto last_page = [group](const Sequence* sequence) { return sequence->lists[group].last(); };
   std::vector<Sequence*> writers;
+  writers.reserve(batch_.size());
   for (const Extension& extension : batch_) {
-    Sequence* const sequence = extension.sequence;
-    if (extension.new_tokens == 0) continue;
-    if (entries_for(pool_, group, extension.start + 1) > sequence->lists[group].end()) continue;
-    if (keep_originals || pool_.references(group, last_page(sequence)) > 1) writers.push_back(sequence);
+    const bool continues_page = extension.start > 0 && (recurrent || extension.start % pool_.page_size() != 0);
+    if (extension.new_tokens > 0 && continues_page) writers.push_back(extension.sequence);
   }
+  if (recurrent && !writes_.in_place) return writers;
+  pool_.with_references(group, [&](const auto& references) {
+    std::erase_if(writers, [&](const Sequence* writer) { return references(last_page(writer)) == 1; });
+  });
   // With write_indices, the others read a shared state during the step.
-  if (keep_originals || (recurrent && writes_.write_indices)) return writers;
+  if (writers.empty() || (recurrent && writes_.write_indices)) return writers;
 
   // If all who hold a page write to it, the longest may keep it: it writes past what any of them could go back to.
   std::ranges::sort(writers, {}, [&](const Sequence* each) { return std::pair(last_page(each), each->length); });
   std::vector<Sequence*> copiers;
-  for (auto first = writers.begin(); first != writers.end();) {
-    const auto end = std::ranges::upper_bound(first, writers.end(), last_page(*first), {}, last_page);
-    const bool all_write = end - first == pool_.references(group, last_page(*first));
-    copiers.insert(copiers.end(), first, all_write ? end - 1 : end);
-    first = end;
-  }
+  pool_.with_references(group, [&](const auto& references) {
+    for (auto first = writers.begin(); first != writers.end();) {
+      const auto end = std::ranges::upper_bound(first, writers.end(), last_page(*first), {}, last_page);
+      const bool all_write = end - first == references(last_page(*first));
+      copiers.insert(copiers.end(), first, all_write ? end - 1 : end);
+      first = end;
+    }
+  });
   return copiers;
 }
 
@@ -156,14 +160,15 @@ void StepPages::cache_states(int group, const Extension& extension) const {
 
 void StepPages::commit() {
   for (const Extension& extension : batch_) extension.sequence->length = extension.start + extension.kept.count;
-  for (int group = 0; group < pool_.group_count(); ++group) drop_rejected(group);
+  const auto rejects = [](const Extension& extension) { return extension.kept.count < extension.new_tokens; };
+  if (writes_.drafts || std::ranges::any_of(batch_, rejects)) {
+    for (int group = 0; group < pool_.group_count(); ++group) drop_rejected(group);
+  }
   const std::optional<int> recurrent = pool_.recurrent_group();
   for (const Extension& extension : batch_) {
     Sequence& sequence = *extension.sequence;
     if (sequence.prefix.tokens.empty()) continue;
-    if (extension.kept.count < extension.new_tokens) {
-      forget_tokens(pool_, sequence, extension.start + extension.kept.in_place());
-    }
+    if (rejects(extension)) forget_tokens(pool_, sequence, extension.start + extension.kept.in_place());
     cache_pages(pool_, sequence);
     if (recurrent) cache_states(*recurrent, extension);
   }

@@ -100,7 +100,7 @@ void StepTensors::resize(std::int64_t tokens, std::int64_t sequences) {
     for (auto& [text, view] : views) {
       const std::string_view name = text;
       const bool by_token = name == "positions" || name == "slot_mapping" || name == "tree_mask";
-      view.resize(by_token ? tokens : sequences + (name.starts_with("cu_seqlens") ? 1 : 0));
+      view.resize(by_token ? tokens : sequences + (view.origin().role == Origin::Role::kOffsets ? 1 : 0));
     }
   }
 }

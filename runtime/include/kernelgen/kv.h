@@ -178,9 +178,11 @@ typedef struct kernelgen_kv_prompt {
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_add_prompt(kernelgen_kv_cache* cache,
                                                              const kernelgen_kv_prompt* prompt, int64_t* sequence);
 
-/* Gives the ids of the tokens from `start` on, such as generated ones, before or after they are computed. Only tokens
- * with ids are cached. Refused if it would leave a gap, or change the id of a computed token. A rewind, a fork's child
- * and a rejected draft forget the ids past the length. */
+/* Gives the ids of the tokens from `start` on, such as generated ones. Only tokens with ids are cached, so give them
+ * before their step or right after it. Refused if it would leave a gap, or change the id of a computed token.
+ *
+ * Ids are forgotten after one that changes, past the length after a rewind or in a fork's child, and from the first
+ * draft that is rejected or abandoned. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_set_tokens(kernelgen_kv_cache* cache, int64_t sequence, int64_t start,
                                                              const int32_t* token_ids, size_t count);
 

@@ -73,6 +73,28 @@ TEST_F(KvPrefix, GeneratedTokensAreCachedOnceTheyHaveIds) {
   EXPECT_REFUSED(cache.add(ids_from(0, 2001)), "the prompt has 2001 tokens, but max_length is 2000");
 }
 
+TEST_F(KvPrefix, IdsStayUntilTheyAreInDoubt) {
+  const KvPool pool(context, device, {paged(4)}, 4, kGranule);
+  const KvCache cache(pool, kLimits);
+  const std::int64_t sequence = cache.add(ids_from(0, 20));
+  const auto expect_ids_for = [&](int count) {
+    EXPECT_REFUSED(cache.set_tokens(sequence, {}, 99), formatted("it has ids for {} tokens", count));
+  };
+  cache.set_tokens(sequence, {2, 3}, 2);
+  cache.begin({{sequence, 4}});
+  cache.abandon();
+  expect_ids_for(20);
+  cache.set_tokens(sequence, {14, 77}, 14);
+  expect_ids_for(16);
+  cache.begin({{sequence, 9}});
+  cache.commit({{sequence, 7}}, nullptr);
+  expect_ids_for(7);
+  cache.set_tokens(sequence, {7, 8}, 7);
+  cache.begin({{sequence, 2}}, {.flags = KERNELGEN_KV_STEP_DRAFTS});
+  cache.abandon();
+  expect_ids_for(7);
+}
+
 TEST_F(KvPrefix, WhatFollowsARewindOrAForkIsNotCachedUnderTheOldIds) {
   const KvPool pool(context, device, {paged(4)}, 4, kGranule);
   const KvCache cache(pool, kLimits);
