@@ -5,6 +5,7 @@
 
 #include "tests/kernels/kda_routes.h"
 #include "tools/reference/call_tensors.h"
+#include "tools/reference/random.h"
 
 namespace kernelgen {
 namespace {
