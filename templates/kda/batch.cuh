@@ -38,7 +38,7 @@ struct Sequence {
   int length;
   int start_slot;           // kNoSlot for padding, whose output is zero
   int final_slot;           // for the states after the last token, or kNoSlot. A draft has none
-  bool resumes;             // or else starts from zeros, whatever the slot holds
+  int resumes;              // or else starts from zeros, whatever the slot holds. As a bool it makes drafts spill
   int earlier_tokens = 0;   // of the sequence, before first_token
   int part_seat = kNoSeat;  // if kda_join has left the start state in the workspace
 
