@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from estimator import calibration, comparisons, report, sweep
+from estimator import calibration, report, sweep
 from estimator.cards import CARDS, Fit, card_for
 from estimator.errors import EstimateError
 from estimator.layers import LAYERS, SMALL_LAYERS
@@ -66,11 +66,9 @@ def sweep_command(arguments: Sequence[str]) -> int:
     parser = parser_for("estimate sweep", "Estimates many serving shapes, and lists misses. A cliff makes it exit 1.")
     parser.add_argument("--small", action="store_true", help="fewer models and shapes, and no peer")
     parser.add_argument("--model", action="append", choices=LAYERS, help="only this one; repeat it for more")
-    parser.add_argument("--no-peer", action="store_true", help="do not compile and estimate flash-attn-4 and fla")
+    parser.add_argument("--no-peer", action="store_true", help="do not compile and estimate flash-attn-4")
     parser.add_argument("--all", action="store_true", help=f"list all misses, not each rule's worst {LISTED_MISSES}")
-    only = parser.add_mutually_exclusive_group()
-    only.add_argument("--comparisons", action="store_true", help="only the shapes of peers' published figures")
-    only.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png or .svg; it needs Matplotlib")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a .png or .svg; it needs Matplotlib")
     options = parser.parse_args(arguments)
     if options.chart and not importlib.util.find_spec("matplotlib"):
         parser.error("--chart needs Matplotlib; run `pip install matplotlib`")
@@ -79,23 +77,12 @@ def sweep_command(arguments: Sequence[str]) -> int:
     card = card_for(options.card, None)
     models = list(dict.fromkeys(options.model or (SMALL_LAYERS if options.small else LAYERS)))
     with_peer = not options.small and not options.no_peer and "sm_90a" in card.arches
-    outcomes = list(comparisons.compare(options.program, card, models, with_peer=with_peer))
-    if options.comparisons and not outcomes:
-        parser.error(f"--comparisons: no peer's figure is known for {', '.join(models)}")
-    swept = [] if options.comparisons else models
-    points = list(sweep.sweep(options.program, card, swept, small=options.small, with_peer=with_peer))
+    points = list(sweep.sweep(options.program, card, models, small=options.small, with_peer=with_peer))
     misses = sweep.misses(points)
     if options.json:
-        compared = {"comparisons": [each.json() for each in outcomes]}
-        print(json.dumps({"estimated": True, "card": card.name} | sweep.json_of(points, misses) | compared))
+        print(json.dumps({"estimated": True, "card": card.name} | sweep.json_of(points, misses)))
     else:
-        print(
-            sweep.text_of(card, points, misses, None if options.all else LISTED_MISSES)
-            if points
-            else report.heading(card)
-        )
-        if outcomes:
-            print(f"\n{comparisons.text_of(outcomes)}")
+        print(sweep.text_of(card, points, misses, None if options.all else LISTED_MISSES))
     if options.chart:
         from estimator import chart
 

@@ -81,9 +81,9 @@ class Layer(NamedTuple):
     fields: Mapping[str, Any] = {}  # that replace the file's; None drops one
     kv_dtypes: Mapping[str, str | None] = {"bf16": None}  # by the sweep's name for each
 
-    def spec_text(self, kv_dtype: str, **fields: Any) -> str:
+    def spec_text(self, kv_dtype: str) -> str:
         spec = json.loads((SPECS / f"{self.file}.json").read_text(encoding="utf-8"))
-        spec |= {**self.fields, "kv_dtype": self.kv_dtypes[kv_dtype], **fields}
+        spec |= {**self.fields, "kv_dtype": self.kv_dtypes[kv_dtype]}
         return json.dumps({name: value for name, value in spec.items() if value is not None})
 
 

@@ -146,11 +146,12 @@ MLA = Operator(
     ],
     timed=[
         *(Case(spec, decode(16_384, batch=4)) for spec in (LATENT_SHARD, FP8_SHARD)),
-        *(Case(spec, decode(4096, batch=64)) for spec in (LATENT_SHARD, FP8_SHARD, LATENT)),
-        *(Case(spec, decode(9295, batch=64)) for spec in (SPARSE_SHARD, SPARSE)),
-        *(Case(spec, prefill(2, after=8190, batch=128)) for spec in (LATENT, SPARSE)),
+        *(Case(spec, decode(4096, batch=128)) for spec in (LATENT_SHARD, FP8_SHARD, LATENT)),
+        Case(LATENT, prefill(2, after=4094, batch=128)),
         Case(LATENT, prefill(1024, after=3072)),
-        Case(SPARSE_BF16, prefill(512, after=7680)),
+        *(Case(spec, decode(9295, batch=64)) for spec in (SPARSE_SHARD, SPARSE)),
+        Case(SPARSE, prefill(2, after=8190, batch=128)),
+        Case(SPARSE_BF16, prefill(2048, after=6144)),
         Case(SPARSE, prefill(512, after=15_872)),
     ],
 )
@@ -160,7 +161,6 @@ GLM_INDEXER = INDEXER | {"name": "glm-5-index", "num_heads": 32}
 
 # Its selection is also timed alone.
 INDEX_DECODE = Case(INDEXER, decode(9295, batch=64))
-SELECT_KERNEL = "dsa_select"
 
 # A row of 32K positions or more is selected in slices.
 DSA_INDEX = Operator(
@@ -180,8 +180,8 @@ DSA_INDEX = Operator(
         INDEX_DECODE,
         Case(GLM_INDEXER, INDEX_DECODE.batch),
         Case(INDEXER, decode(131_072, batch=64)),
-        Case(INDEXER, decode(160_000)),
-        Case(INDEXER, prefill(512, after=15_872)),
+        Case(INDEXER, decode(163_840)),
+        Case(INDEXER, prefill(2048, after=14_336)),
     ],
 )
 
@@ -208,7 +208,7 @@ HEADLINES = {
     "Decoding 64 sequences of 8K keys": Case(PAGED, decode(8192, batch=64)),
     "The same with an fp8 cache; the rival's is bf16": Case(FP8, decode(8192, batch=64)),
     "KDA's recurrence, 16 heads: 8 prompts of 2K tokens": Case(KDA_SHARD, prefill(2048, batch=8)),
-    "MLA, 128 heads: 2 tokens for each of 128 sequences of 8K": Case(LATENT, prefill(2, after=8190, batch=128)),
+    "MLA, 128 heads: 2 tokens for each of 128 sequences of 4K": Case(LATENT, prefill(2, after=4094, batch=128)),
 }
 
 

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from gpu_check.cases import Case
-from gpu_check.operators import HEADLINES, INDEX_DECODE, OPERATORS, SELECT_KERNEL
+from gpu_check.operators import HEADLINES, OPERATORS
 from gpu_check.settings import BadInputError
 
 Rows = list[list[str]]  # the heading first
 
 RIVALS = {"cudnn": "cuDNN", "flash": "FlashAttention-2", "fla": "fla"}
 PACKAGES = {"torch": "PyTorch", "nvidia-cudnn": "cuDNN", "triton": "Triton", "fla": "fla"}
+# What the events and a cold start add to a call, which an estimate leaves out. It is fitted to an H100's short calls.
+TIMER_US = 3.5
 # In a page, a table follows its mark and ends at an empty line.
 MARKED = re.compile(r"^(<!-- gpu-check tables: (\w+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 
@@ -44,7 +46,7 @@ class Measurements:
             if check["status"] == "failed":
                 self.sides.pop(name, None)
             for side, figures in check["figures"].items():
-                if figures.keys() & {"median_us", "mean_us"}:
+                if "median_us" in figures:
                     self.sides[name][side] = figures
 
     def of(self, cases: Sequence[Case]) -> list[tuple[Case, dict[str, Any]]]:
@@ -57,10 +59,13 @@ class Measurements:
 def machine_of(device: str, figures: dict[str, Any]) -> dict[str, str]:
     doctor = figures["kernelgen"]
     found = {"GPU": {gpu["device"]: gpu["name"] for gpu in doctor["gpus"]}[device], "Target": doctor["target"]["arch"]}
-    found |= {"Driver": card["driver_version"] for card in figures["cards"].get("cards", [])}
+    if cards := figures["cards"].get("cards"):
+        found["Driver"] = cards[0]["driver_version"]
     found["NVRTC"] = doctor["nvrtc"].get("build", "none")
     for prefix, title in PACKAGES.items():
-        found |= {title: version for name, version in figures["software"].items() if name.startswith(prefix)}
+        for name, version in figures["software"].items():
+            if name.startswith(prefix):
+                found[title] = version
     return found
 
 
@@ -82,21 +87,13 @@ def beside(their_us: float, own_us: float) -> str:
 
 def operator_rows(timed: Sequence[tuple[Case, dict[str, Any]]]) -> Rows:
     rivals = [rival for rival in RIVALS if any(rival in sides for _, sides in timed)]
-    rows = [["Case", "Shape", "Time, us", "TFLOP/s", "Of a copy's rate", *(f"{RIVALS[key]}, us" for key in rivals)]]
+    rows = [["Case", "Shape", "Time, us", "TFLOP/s", "TB/s", *(f"{RIVALS[key]}, us" for key in rivals)]]
     for case, sides in timed:
         own = sides["kernelgen"]
-        speed = time_text(own["median_us"]), f"{own['tflops']:,.0f}", f"{own['of_copy']:.0%}"
+        speed = time_text(own["median_us"]), f"{own['tflops']:,.0f}", f"{own['gb_per_s'] / 1000:.2f}"
         others = (beside(sides[key]["median_us"], own["median_us"]) if key in sides else "" for key in rivals)
         rows.append([f"`{case.spec['name']}`", brief_shape(case), *speed, *others])
     return rows
-
-
-def selection_rows(sides: dict[str, Any]) -> Rows:
-    heading = ["`dsa_select`, us", "`torch.topk`, us"]
-    if not sides:
-        return [heading]
-    own_us = sides["kernelgen"]["mean_us"]
-    return [heading, [time_text(own_us), beside(sides["torch.topk"]["mean_us"], own_us)]]
 
 
 def headline_rows(measurements: Measurements) -> Rows:
@@ -118,10 +115,10 @@ def error_rows(measurements: Measurements) -> Rows:
             own = sides["kernelgen"]
             if estimated := own["estimate"].get("estimated_us"):
                 kind = "Decode" if case.batch[0].q == 1 else "Prefill and drafts"
-                errors[operator.name, kind].append(estimated / own["median_us"] - 1)
+                errors[operator.name, kind].append((estimated + TIMER_US) / own["median_us"] - 1)
     rows = [["Operator", "Calls", "Cases", "Mean size of the error", "Least", "Most"]]
     for (name, kind), found in errors.items():
-        spread = f"{statistics.mean(map(abs, found)):.0%}", f"{min(found):+.0%}", f"{max(found):+.0%}"
+        spread = f"{statistics.mean(map(abs, found)):.0%}", f"{min(found):+z.0%}", f"{max(found):+z.0%}"
         rows.append([f"`{name}`", kind, str(len(found)), *spread])
     return rows
 
@@ -132,7 +129,6 @@ def rows_by_name(measurements: Measurements) -> Iterator[tuple[str, Rows]]:
     for operator in OPERATORS:
         if operator.timed:
             yield operator.name, operator_rows(measurements.of(operator.timed))
-    yield SELECT_KERNEL, selection_rows(measurements.sides[f"{SELECT_KERNEL} {INDEX_DECODE.shape}"])
     yield "estimates", error_rows(measurements)
 
 

@@ -153,15 +153,6 @@ class Command(unittest.TestCase):
         self.assertNotEqual(kernels("batch=32,q=2,kv=1k"), kernels("batch=32,q=2,kv=1k", "--no-hints"))
         self.assertNotEqual(kernels("kv=256", "--no-hints"), kernels("kv=256", "--no-hints", "--table-pages", "8192"))
 
-    def test_a_comparison_gives_both_figures_and_the_bound(self):
-        status, text = command("sweep", "--comparisons", "--model", "deepseek-v3-mla", "--json")
-        (row,) = json.loads(text)["comparisons"]
-        useful_tflop = 2 * 128 * 2 * 128 * 8191.5 * 1088 / 1e12
-        self.assertEqual(status, 0)
-        self.assertAlmostEqual(row["estimated_tflops"] * row["estimated_us"] / 1e6, useful_tflop)
-        self.assertAlmostEqual(660 * row["published_us"] / 1e6, useful_tflop)
-        self.assertIn(row["bound"], row["launches"][0]["bounds_us"])
-
     def test_plan_lists_each_call(self):
         words = [PROGRAM, "plan", LLAMA, "--shape", "q=256", "--shape", "q=0", "--arch", "sm_90a", "--device", "sim"]
         text = subprocess.run(words, capture_output=True, text=True, check=True).stdout

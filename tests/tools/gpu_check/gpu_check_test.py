@@ -395,7 +395,7 @@ class Tables(InScratchFolder):
         """Of one case, with these sides."""
         doctor = {"gpus": [{"device": "cuda:0", "name": gpu}], "target": {"arch": "sm_90a"}, "nvrtc": {"build": "13"}}
         machine = {"kernelgen": doctor, "cards": {}, "software": {"torch": "2.11"}}
-        rates = {"tflops": 600, "gb_per_s": 400, "of_copy": 0.13, "estimate": {"estimated_us": 220}}
+        rates = {"tflops": 600, "gb_per_s": 400, "estimate": {"estimated_us": 220}}
         sides = {side: {"median_us": time} | rates for side, time in times.items()}
         steps = [
             {"name": "machine", "checks": [{"name": key, "figures": figures} for key, figures in machine.items()]},
@@ -413,10 +413,10 @@ class Tables(InScratchFolder):
     def test_a_later_file_replaces_only_the_times_that_it_has(self) -> None:
         files = self.first, self.write_results("later.json", kernelgen=200, cudnn=180)
         printed = self.gpu_check("tables", *files)
-        row = "| `llama3` | `q=4k` | 200 | 600 | 13% | 180 (0.90x) | 1,500 (7.50x) |\n"
+        row = "| `llama3` | `q=4k` | 200 | 600 | 0.40 | 180 (0.90x) | 1,500 (7.50x) |\n"
         self.assertIn(row, printed.stdout)
         self.assertIn("| 200 | 600 TFLOP/s | cuDNN: 180 (0.90x) |", printed.stdout)
-        self.assertIn("| 1 | 10% | +10% | +10% |", printed.stdout)
+        self.assertIn("| 1 | 12% | +12% | +12% |", printed.stdout)
         self.assertIn(f"have no row: {ATTENTION.timed[1].name}", printed.stderr)
         self.assertEqual(self.gpu_check("tables", *files, "--into", self.page).returncode, 0)
         text = self.page.read_text(encoding="utf-8")

@@ -27,6 +27,7 @@ Rivals = dict[str, Callable[[], Tensors]]
 BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 FP8 = torch.float8_e4m3fn
 SCALE_GROUP = 128
+QUERIES_AT_ONCE = 512  # of a sequence, where all of them would take an unfused rival tens of gigabytes
 
 
 class Contest(ABC):
@@ -170,8 +171,11 @@ class Mla(Contest):
         return self.attend(logits.flatten(1, 2), keys)
 
     def sparse(self, q: torch.Tensor, keys: torch.Tensor, rows: torch.Tensor) -> Tensors:
-        listed = keys[rows]
-        return self.attend(self.spec["scale"] * q @ listed.mT, listed)
+        parts = []
+        for some_q, some_rows in zip(q.split(QUERIES_AT_ONCE, 1), rows.split(QUERIES_AT_ONCE, 1), strict=True):
+            listed = keys[some_rows]
+            parts.append(self.attend(self.spec["scale"] * some_q @ listed.mT, listed))
+        return {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
 
     def attend(self, logits: torch.Tensor, keys: torch.Tensor) -> Tensors:
         values = keys[..., : self.tensors["out"].shape[2]]
@@ -196,8 +200,13 @@ class Indexer(Contest):
 
     def scores(self) -> torch.Tensor:
         """[tokens, kv_len], with minus infinity where hidden."""
-        products = torch.einsum("bqhd,bkd->bqhk", self.queries, self.keys).relu_()
-        return (self.weights[:, :, None] @ products).squeeze(2).masked_fill_(self.mask, -math.inf).flatten(0, 1)
+        parts = [
+            weights[:, :, None] @ torch.einsum("bqhd,bkd->bqhk", queries, self.keys).relu_()
+            for queries, weights in zip(
+                self.queries.split(QUERIES_AT_ONCE, 1), self.weights.split(QUERIES_AT_ONCE, 1), strict=True
+            )
+        ]
+        return torch.cat(parts, 1).squeeze(2).masked_fill_(self.mask, -math.inf).flatten(0, 1)
 
     def differences(self, rival: str, theirs: Tensors) -> dict[str, float]:
         """Rounding may swap positions that nearly tie, so the reference checks the row where the two differ most."""

@@ -9,7 +9,7 @@ import torch
 
 from gpu_check.cases import Case
 from gpu_check.estimates import estimate
-from gpu_check.operators import DSA_INDEX, INDEX_DECODE, SELECT_KERNEL
+from gpu_check.operators import DSA_INDEX, INDEX_DECODE
 from gpu_check.results import Check, Status
 from gpu_check.settings import CheckError
 from gpu_check.tasks import Job
@@ -17,6 +17,7 @@ from gpu_check.with_torch import gpu
 from gpu_check.with_torch.bench import Bench
 from gpu_check.with_torch.rivals import CONTESTS, Contest, Indexer
 
+SELECT_KERNEL = "dsa_select"
 RIVAL = "torch.topk"
 UNFUSED = "unfused"
 
