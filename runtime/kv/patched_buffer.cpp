@@ -1,5 +1,7 @@
 #include "runtime/kv/patched_buffer.h"
 
+#include "runtime/api/dlpack_dtype.h"
+
 #include <bit>
 #include <nlohmann/json.hpp>
 
@@ -104,12 +106,20 @@ void PatchedBuffer::flush(CUstream stream) {
 // The lines are numbered from the first patch on, so that they do not overlap the lists of moves.
 void PatchedBuffer::scatter(std::int64_t moves, CUstream stream) const {
   constexpr std::int64_t kWordBytes = sizeof(std::int32_t);
-  const View sources(tensor_device_, base_, DType::kInt32, {moves}, kWordBytes);
-  const View destinations(tensor_device_, base_ + moves * kWordBytes, DType::kInt32, {moves}, kWordBytes);
-  const View lines(tensor_device_, base_ + index_lines(moves) * kLineBytes, DType::kUint8,
-                   {total_lines_ - index_lines(moves), kLineBytes}, kLineBytes);
-  const std::array<kernelgen_argument, 3> arguments = {
-      {{"pages", lines.get()}, {"src", sources.get()}, {"dst", destinations.get()}}};
+  // A View would allocate, in every step.
+  const auto dense = [&](CUdeviceptr address, DType dtype, std::span<std::int64_t> sizes) {
+    return kernelgen_tensor{.data = reinterpret_cast<void*>(address),  // NOLINT(*-no-int-to-ptr)
+                            .device = tensor_device_,
+                            .ndim = static_cast<std::int32_t>(sizes.size()),
+                            .dtype = dlpack_dtype(dtype),
+                            .shape = sizes.data()};
+  };
+  std::array move_sizes = {moves};
+  std::array line_sizes = {total_lines_ - index_lines(moves), kLineBytes};
+  const kernelgen_tensor sources = dense(base_, DType::kInt32, move_sizes);
+  const kernelgen_tensor destinations = dense(base_ + moves * kWordBytes, DType::kInt32, move_sizes);
+  const kernelgen_tensor lines = dense(base_ + index_lines(moves) * kLineBytes, DType::kUint8, line_sizes);
+  const std::array<kernelgen_argument, 3> arguments = {{{"pages", &lines}, {"src", &sources}, {"dst", &destinations}}};
   copy_lines_->launch({sizeof(kernelgen_call), arguments.data(), arguments.size(), stream});
 }
 

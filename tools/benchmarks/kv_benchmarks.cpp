@@ -68,8 +68,8 @@ std::vector<std::int32_t> prompt_number(std::int64_t number, std::int64_t length
   return ids;
 }
 
-// Adds a sequence that hits, and removes it. The prompts take turns, so that a large cache is not read from the CPU's.
-void look_up(benchmark::State& state) {
+// Adds a sequence that hits, and removes it. If all prompts take turns, a large tree is read from DRAM.
+void look_up(benchmark::State& state, bool in_turn) {
   const std::int64_t length = state.range(1);
   const KvPool pool = pool_of(std::int64_t{64} << 30);
   const KvCache cache = cache_for(1, pool);
@@ -78,6 +78,7 @@ void look_up(benchmark::State& state) {
     prompts.push_back(prompt_number(std::ssize(prompts), length));
     cache.remove(prefill(cache, cache.add(prompts.back()), length));
   }
+  if (!in_turn) prompts.resize(1);
   std::size_t turn = 0;
   for ([[maybe_unused]] const auto iteration : state) cache.remove(cache.add(prompts[turn++ % prompts.size()]));
   state.counters["hit_tokens"] = static_cast<double>(pool.usage().hit_tokens) / static_cast<double>(turn);
@@ -107,7 +108,8 @@ void decode_step_evicting(benchmark::State& state) {
   }
 }
 
-BENCHMARK(look_up)->ArgsProduct({{1000, 100'000}, {1000, 8000}});
+BENCHMARK_CAPTURE(look_up, one_prompt, false)->ArgsProduct({{1000, 100'000}, {1000, 8000}});
+BENCHMARK_CAPTURE(look_up, all_prompts, true)->ArgsProduct({{1000, 100'000}, {1000, 8000}});
 BENCHMARK(decode_step_evicting)->Arg(16)->Arg(256);
 BENCHMARK_CAPTURE(decode_step, same_order, false)->ArgsProduct({{1, 16, 256}, {1000, 100'000}});
 BENCHMARK_CAPTURE(decode_step, reordered, true)->ArgsProduct({{16, 256}, {1000, 100'000}});
