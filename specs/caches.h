@@ -35,6 +35,7 @@ struct Caches {
   Retention retention;
   Convention convention;
   std::int64_t checkpoint_tokens = 0;  // if a call can also keep a recurrent state after every so many tokens
+  bool looks_ahead = false;            // whether a token's output may depend on what follows it
 };
 
 }  // namespace kernelgen

@@ -1,10 +1,9 @@
 #include "runtime/kv/patched_buffer.h"
 
-#include "runtime/api/dlpack_dtype.h"
-
 #include <bit>
 #include <nlohmann/json.hpp>
 
+#include "runtime/api/dlpack_dtype.h"
 #include "runtime/launch/loaded_operator.h"
 #include "specs/shape_check.h"
 

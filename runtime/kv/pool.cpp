@@ -55,6 +55,7 @@ void Pool::add_layer(const Layer& layer) {
     recurrent_group_ = group;
     checkpoint_tokens_ = layer.checkpoint_tokens;
   }
+  if (layer.looks_ahead && !layer_that_looks_ahead_) layer_that_looks_ahead_ = layer_count();
   layers_.push_back({group, layer.source.value_or(layer_count())});
 }
 
@@ -133,6 +134,14 @@ void Pool::release(int group, std::span<const Page> pages, Holder holder) {
       chosen.memory->put_back(page);
     }
   }
+}
+
+void Pool::check_reusable() const {
+  if (!layer_that_looks_ahead_) return;
+  refuse(
+      "prefixes cannot be reused, since layer {} is not causal or reads a length; give no token ids, or describe the "
+      "layer by its tensors if you know that no key depends on later tokens",
+      *layer_that_looks_ahead_);
 }
 
 PrefixTree::Match Pool::take_prefix(std::string_view salt, std::span<const Token> prompt, std::int64_t rewind_margin) {

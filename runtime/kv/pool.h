@@ -75,6 +75,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   }
   kernelgen_kv_usage usage(int group) const;
 
+  // Refuses a model in which a prefix's ids do not decide its keys.
+  void check_reusable() const;
   // Matches all of a prompt but its last token, and takes a cache's reference to each page of the match.
   PrefixTree::Match take_prefix(std::string_view salt, std::span<const Token> prompt, std::int64_t rewind_margin);
   template <class Action>
@@ -143,6 +145,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::vector<PlacedLayer> layers_;
   std::optional<int> recurrent_group_;
   std::int64_t checkpoint_tokens_ = 0;
+  std::optional<int> layer_that_looks_ahead_;
   std::unique_ptr<PrefixTree> prefixes_;
   std::int64_t queried_tokens_ = 0;
   std::int64_t hit_tokens_ = 0;

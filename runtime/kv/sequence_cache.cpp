@@ -108,6 +108,7 @@ std::vector<const View*> SequenceCache::views(int layer) const {
 
 std::int64_t SequenceCache::add(std::span<const Token> prompt, std::string_view salt) {
   const std::lock_guard lock(mutex_);
+  if (!prompt.empty()) pool_->check_reusable();
   if (std::ssize(prompt) > options_.max_length) {
     refuse("the prompt has {} tokens, but max_length is {}", prompt.size(), options_.max_length);
   }
@@ -120,6 +121,7 @@ std::int64_t SequenceCache::add(std::span<const Token> prompt, std::string_view 
 void SequenceCache::set_tokens(std::int64_t id, std::int64_t start, std::span<const Token> tokens) {
   const std::lock_guard lock(mutex_);
   Sequence& sequence = find(id);
+  pool_->check_reusable();
   std::vector<Token>& known = sequence.prefix.tokens;
   if (start < 0 || start > std::ssize(known)) {
     refuse("cannot set the token ids of sequence {} from position {}: it has ids for {} tokens", id, start,

@@ -63,7 +63,8 @@ Layer layer_of(const Spec& spec, std::int64_t page_size, const std::string& wher
     refuse("{}: the operator's page_size is {}, but the pool's is {}", where, *caches.page_size, page_size);
   }
   if (caches.tensors.empty()) refuse("{}: the operator has neither a paged cache nor a recurrent state", where);
-  Layer layer{.retention = caches.retention, .checkpoint_tokens = caches.checkpoint_tokens};
+  Layer layer{
+      .retention = caches.retention, .checkpoint_tokens = caches.checkpoint_tokens, .looks_ahead = caches.looks_ahead};
   for (const std::string_view name : caches.tensors) {
     const TensorSignature& tensor = spec.signature.at(find_tensor(spec.signature, name));
     TensorFormat format{std::string(name), tensor.dtype, {}, caches.convention};

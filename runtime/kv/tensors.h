@@ -35,6 +35,7 @@ struct Layer {
   Retention retention;
   std::vector<TensorFormat> tensors;
   std::int64_t checkpoint_tokens = 0;
+  bool looks_ahead = false;
   std::optional<int> source;  // an earlier layer, whose caches it reads in place of its own
 };
 

@@ -1,5 +1,6 @@
 #include "specs/ops/attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -25,8 +26,11 @@ static_assert(kTensorNames.size() - 3 + expression::kMostInputs <= kMaxTensors, 
 constexpr RealRange kSoftcaps{.least = 1.1754943e-38,
                               .objection = "must be a positive number that is normal in fp32, or null for none"};
 
+// What an expression can read that depends on how a sequence is cut into calls.
+constexpr std::array kLengths = {expression::Variable::kQLen, expression::Variable::kKvLen};
+
 void check_invariance(const SpecFields& fields, std::string_view name, const std::optional<Expression>& parsed) {
-  for (const expression::Variable length : {expression::Variable::kQLen, expression::Variable::kKvLen}) {
+  for (const expression::Variable length : kLengths) {
     if (!parsed || !parsed->reads(length)) continue;
     fields.refuse_spec(
         formatted(R"("batch_invariant" is true, but "{}" reads {}, which depends on how a sequence is cut into calls)",
@@ -184,6 +188,16 @@ Signature AttentionSpec::signature() const {
   tensors.push_back(
       {.name = "lse", .role = kOutput, .dtype = DType::kFp32, .extents = {tokens, heads}, .optional = true});
   return tensors;
+}
+
+Caches AttentionSpec::caches() const {
+  const bool reads_lengths = std::ranges::any_of(kLengths, [&](expression::Variable length) {
+    return (mask && mask->reads(length)) || (score && score->reads(length));
+  });
+  return {.tensors = CacheFormat::caches().tensors,
+          .page_size = page_size,
+          .retention = {.window = sliding_window.value_or(0)},
+          .looks_ahead = !causal || reads_lengths};
 }
 
 void AttentionSpec::check_metadata(const HostMetadata& metadata) const {

@@ -46,7 +46,7 @@ struct AttentionSpec : CacheFormat {
 
   Signature signature() const;
   void check_metadata(const HostMetadata& metadata) const;
-  Caches caches() const { return {CacheFormat::caches().tensors, page_size, {.window = sliding_window.value_or(0)}}; }
+  Caches caches() const;
 };
 
 }  // namespace kernelgen

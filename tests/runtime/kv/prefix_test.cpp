@@ -210,6 +210,16 @@ TEST_F(KvPrefix, RecurrentLayersMustAgreeOnTheirCheckpoints) {
                  "layers[1]: has a checkpoint_tokens of 0, but earlier recurrent layers have 64");
 }
 
+TEST_F(KvPrefix, NoIdsAreTakenWhereAKeyMayDependOnLaterTokens) {
+  for (const char* field : {R"("causal": false)", R"("score": "score / kv_len")"}) {
+    const Operator attention = context.load_json(
+        formatted(R"({{"op": "attention", "num_heads": 1, "head_dim": 64, "page_size": 4, {}}})", field));
+    const KvCache cache(KvPool(context, device, {paged(4), kv_layer(attention)}, 4, kGranule), kLimits);
+    EXPECT_REFUSED(cache.add(ids_from(0, 9)), "layer 1 is not causal or reads a length");
+    EXPECT_REFUSED(cache.set_tokens(cache.add(), {1}), "prefixes cannot be reused");
+  }
+}
+
 TEST_F(KvPrefix, AStepPastTheCachesLimitsDoesNotFit) {
   const KvPool pool(context, device, {paged(4)}, 4, kGranule);
   const KvCache cache(pool, {.max_sequences = 2, .max_length = 20, .max_step_tokens = 10, .max_step_sequences = 1});
