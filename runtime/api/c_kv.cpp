@@ -266,6 +266,26 @@ kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache) {
   return guarded([&] { cache_of(cache).clear(); });
 }
 
+kernelgen_status kernelgen_kv_cache_saved_size(kernelgen_kv_cache* cache, int64_t sequence, size_t* bytes) {
+  return guarded_result(bytes, "bytes", [&] { return cache_of(cache).saved_size(sequence); });
+}
+
+kernelgen_status kernelgen_kv_cache_save(kernelgen_kv_cache* cache, int64_t sequence, void* to, size_t capacity,
+                                         void* stream) {
+  return guarded([&] {
+    cache_of(cache).save(sequence, array_of(static_cast<std::byte*>(to), capacity, "to"),
+                         static_cast<CUstream>(stream));
+  });
+}
+
+kernelgen_status kernelgen_kv_cache_restore(kernelgen_kv_cache* cache, const void* saved, size_t bytes, void* stream,
+                                            int64_t* sequence) {
+  return guarded_result(sequence, "sequence", [&] {
+    return cache_of(cache).restore(array_of(static_cast<const std::byte*>(saved), bytes, "saved"),
+                                   static_cast<CUstream>(stream));
+  });
+}
+
 kernelgen_status kernelgen_kv_cache_fits(kernelgen_kv_cache* cache, const kernelgen_kv_step* step, int* fits) {
   return guarded_result(fits, "fits", [&] { return cache_of(cache).fits(read_step(step)) ? 1 : 0; });
 }

@@ -70,9 +70,14 @@ void SequenceCache::require_no_step(std::string_view action) const {
   if (step_) refuse("cannot {} while a step is open; commit or abandon it first", action);
 }
 
+void SequenceCache::require_free_row() const {
+  if (std::ssize(sequences_) < options_.max_sequences) return;
+  refuse("the cache holds {} sequences, which is its max_sequences", sequences_.size());
+}
+
 Sequence& SequenceCache::new_sequence() {
+  require_free_row();
   std::int64_t home_row = std::ssize(sequences_);
-  if (home_row == options_.max_sequences) refuse("the cache holds {} sequences, which is its max_sequences", home_row);
   if (!free_home_rows_.empty()) {
     home_row = free_home_rows_.back();
     free_home_rows_.pop_back();

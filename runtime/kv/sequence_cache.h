@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "runtime/kv/offload.h"
 #include "runtime/kv/sequence.h"
 #include "runtime/kv/step_tensors.h"
 #include "runtime/kv/transfer.h"
@@ -17,7 +18,7 @@
 namespace kernelgen::kv {
 
 // What stands behind a kernelgen_kv_cache; the members are the C functions of the same names. Thread-safe. Its
-// steps are in sequence_cache_steps.cpp.
+// steps are in sequence_cache_steps.cpp, and saving and restoring in sequence_cache_offload.cpp.
 class SequenceCache {
  public:
   static std::shared_ptr<SequenceCache> create(Pool& pool, const kernelgen_kv_cache_options& options);
@@ -37,6 +38,10 @@ class SequenceCache {
   void remove(std::int64_t id);
   void clear();
 
+  std::size_t saved_size(std::int64_t id);
+  void save(std::int64_t id, std::span<std::byte> to, CUstream stream);
+  std::int64_t restore(std::span<const std::byte> saved, CUstream stream);
+
   bool fits(const kernelgen_kv_step& step);
   void begin(const kernelgen_kv_step& step);
   void commit(std::span<const kernelgen_kv_kept> kept, CUstream stream);
@@ -50,6 +55,7 @@ class SequenceCache {
  private:
   Sequence& find(std::int64_t id);
   Sequence& find_intact(std::int64_t id);
+  void require_free_row() const;
   Sequence& new_sequence();
   void truncate(Sequence& sequence, std::int64_t length);
   void erase(Sequence& sequence);
@@ -69,6 +75,7 @@ class SequenceCache {
   kernelgen_kv_cache_options options_;
   StepTensors tensors_;
   Transfers transfers_;
+  SavedFormat saved_format_{*pool_, transfers_};
   std::unordered_map<std::int64_t, Sequence> sequences_;
   std::vector<std::int64_t> free_home_rows_;  // among those that have been in use
   std::int64_t next_id_ = 0;

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <future>
 
 #include "runtime/launch/loaded_operator.h"
@@ -100,6 +101,7 @@ Transfers::~Transfers() {
   try {
     const DeviceScope scope(pool_.device());
     arena_.reset();
+    if (saved_ != nullptr) driver_.event_destroy(saved_);
     if (staging_ != reserve_) driver_.memory_free(staging_);
     driver_.memory_free(reserve_);
   } catch (const Error&) {  // NOLINT(*-empty-catch): a driver that has shut down holds nothing any more
@@ -170,6 +172,8 @@ void Transfers::save(std::span<const std::byte> header, std::span<const std::vec
   prepare();
   const DeviceScope scope(pool_.device());
   const RelaxedCapture relaxed(driver_);
+  if (saved_ == nullptr) driver_.check(driver_.event_create(&saved_, CU_EVENT_DISABLE_TIMING), kAction);
+  if (!queued_saves_.empty() && driver_.event_query(saved_) == CUDA_SUCCESS) queued_saves_.clear();
   const std::uint64_t header_checksum = checksum_of(header);
   arena_->upload(reserve_ + kChecksumOffset, std::as_bytes(std::span(&header_checksum, 1)), stream);
   std::int64_t written = 0;
@@ -185,6 +189,20 @@ void Transfers::save(std::span<const std::byte> header, std::span<const std::vec
     written += std::ssize(entries[group]) * record_bytes(group);
   }
   driver_.check(driver_.copy_to_host_async(to + written, reserve_ + kChecksumOffset, kWordBytes, stream), kAction);
+  driver_.check(driver_.event_record(saved_, stream), kAction);
+  queued_saves_.emplace_back(to, written + kWordBytes);
+}
+
+void Transfers::wait_for_saves(std::span<const std::byte> memory) {
+  const auto overlaps = [&](std::span<const std::byte> saved) {
+    return std::less()(saved.data(), std::to_address(memory.end())) &&
+           std::less()(memory.data(), std::to_address(saved.end()));
+  };
+  if (std::ranges::none_of(queued_saves_, overlaps)) return;
+  const DeviceScope scope(pool_.device());
+  const RelaxedCapture relaxed(driver_);
+  driver_.check(driver_.event_synchronize(saved_), "waiting for a sequence to be saved");
+  queued_saves_.clear();
 }
 
 void Transfers::restore(const std::byte* records, std::span<const std::vector<Entry>> entries, CUstream stream) {

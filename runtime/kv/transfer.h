@@ -44,8 +44,8 @@ class UploadArena {
 // Everything passes through a staging buffer on the device, which kv_pack fills and empties. So the number of launches
 // and copies follows the bytes, and not the pages or the layers.
 //
-// Nothing here waits for the device. The caller has called Pool::use_stream(), and the stream is not being captured.
-// Not thread-safe.
+// Only wait_for_saves() waits for the device. The caller has called Pool::use_stream(), and the stream is not being
+// captured. Not thread-safe.
 class Transfers {
  public:
   using Entry = kg::kv::PackEntry;
@@ -73,6 +73,8 @@ class Transfers {
   // of 8.
   void save(std::span<const std::byte> header, std::span<const std::vector<Entry>> entries, std::byte* to,
             CUstream stream);
+  // Lets the host read `memory`, if a save to it is still queued.
+  void wait_for_saves(std::span<const std::byte> memory);
   void restore(const std::byte* records, std::span<const std::vector<Entry>> entries, CUstream stream);
 
  private:
@@ -112,6 +114,8 @@ class Transfers {
   std::shared_ptr<LoadedOperator> pack_;
   std::unique_ptr<UploadArena> arena_;
   std::vector<std::byte> upload_;
+  CUevent saved_ = nullptr;  // after the last save
+  std::vector<std::span<const std::byte>> queued_saves_;
   CUdeviceptr reserve_ = 0;  // the small staging buffer, the checksum and the tables
   CUdeviceptr staging_ = 0;
   std::int64_t staging_bytes_;

@@ -28,7 +28,10 @@ kernelgen_status kernelgen_kv_cache_fits(kernelgen_kv_cache*, const kernelgen_kv
 kernelgen_status kernelgen_kv_cache_fork(kernelgen_kv_cache*, int64_t, int64_t*);
 kernelgen_status kernelgen_kv_cache_length(kernelgen_kv_cache*, int64_t, int64_t*);
 kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache*, int64_t);
+kernelgen_status kernelgen_kv_cache_restore(kernelgen_kv_cache*, const void*, size_t, void*, int64_t*);
 kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache*, int64_t, int64_t);
+kernelgen_status kernelgen_kv_cache_save(kernelgen_kv_cache*, int64_t, void*, size_t, void*);
+kernelgen_status kernelgen_kv_cache_saved_size(kernelgen_kv_cache*, int64_t, size_t*);
 kernelgen_status kernelgen_kv_cache_set_tokens(kernelgen_kv_cache*, int64_t, int64_t, const int32_t*, size_t);
 kernelgen_status kernelgen_kv_cache_tensor(kernelgen_kv_cache*, int32_t, const char*, const kernelgen_tensor**);
 kernelgen_status kernelgen_kv_cache_views(kernelgen_kv_cache*, int32_t, kernelgen_kv_view_callback, void*);

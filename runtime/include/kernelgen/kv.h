@@ -200,6 +200,24 @@ KERNELGEN_API kernelgen_status kernelgen_kv_cache_rewind(kernelgen_kv_cache* cac
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_remove(kernelgen_kv_cache* cache, int64_t sequence);
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_clear(kernelgen_kv_cache* cache);
 
+/* Offload. Saved bytes hold a sequence's pages, state, salt and token ids, and can be restored into any pool of the
+ * same layers and page size. The memory is the host's, and may have any alignment. If it is pinned, the copies do not
+ * block the host. Saving and restoring are refused while a step is open or `stream` is being captured. The first of
+ * them prepares {"op": "kv_pack"}. */
+
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_saved_size(kernelgen_kv_cache* cache, int64_t sequence,
+                                                             size_t* bytes);
+
+/* Queues the writing of the first kernelgen_kv_cache_saved_size bytes at `to`. The sequence may be changed or removed
+ * at once, but wait for the stream before you read or free the memory. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_save(kernelgen_kv_cache* cache, int64_t sequence, void* to,
+                                                       size_t capacity, void* stream);
+
+/* Checks the bytes on the host, takes pages, queues their copies, and gives a new sequence. Keep the bytes until the
+ * stream has passed the copies. It waits for this cache's save of them, but not for another's. */
+KERNELGEN_API kernelgen_status kernelgen_kv_cache_restore(kernelgen_kv_cache* cache, const void* saved, size_t bytes,
+                                                          void* stream, int64_t* sequence);
+
 /* Steps: begin one, queue the layers, then commit or abandon it. Neither waits for the layers. */
 
 typedef struct kernelgen_kv_extension {

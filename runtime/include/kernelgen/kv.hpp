@@ -149,6 +149,20 @@ class KvCache {
   void remove(std::int64_t sequence) const { detail::check(kernelgen_kv_cache_remove(get(), sequence)); }
   void clear() const { detail::check(kernelgen_kv_cache_clear(get())); }
 
+  std::size_t saved_size(std::int64_t sequence) const {
+    std::size_t bytes = 0;
+    detail::check(kernelgen_kv_cache_saved_size(get(), sequence, &bytes));
+    return bytes;
+  }
+  void save(std::int64_t sequence, void* to, std::size_t capacity, void* stream = nullptr) const {
+    detail::check(kernelgen_kv_cache_save(get(), sequence, to, capacity, stream));
+  }
+  std::int64_t restore(const void* saved, std::size_t bytes, void* stream = nullptr) const {
+    std::int64_t sequence = 0;
+    detail::check(kernelgen_kv_cache_restore(get(), saved, bytes, stream, &sequence));
+    return sequence;
+  }
+
   bool fits(const std::vector<kernelgen_kv_extension>& extensions, const KvStepOptions& options = {}) const {
     const kernelgen_kv_step step = step_of(extensions, options);
     int found = 0;

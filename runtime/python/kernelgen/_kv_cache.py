@@ -1,15 +1,16 @@
 import array
 import contextlib
+import ctypes
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from kernelgen import _native
 from kernelgen._errors import BadInputError
-from kernelgen._frameworks import ordered_stream
+from kernelgen._frameworks import is_of, ordered_stream
 from kernelgen._kv_pool import KvPool, LayerTensors
 from kernelgen._tensor import Gate
-from kernelgen._values import whole
+from kernelgen._values import CUDA, whole
 
 NO_STEP = "belongs to a step of a KvCache, but none is open"
 
@@ -86,6 +87,47 @@ class KvCache(LayerTensors):
     def clear(self) -> None:
         self._own.clear()
 
+    def saved_size(self, sequence: int) -> int:
+        """The bytes that `save` would write."""
+        return self._own.saved_size(sequence)
+
+    @overload
+    def save(self, sequence: int) -> bytearray: ...
+    @overload
+    def save(self, sequence: int, out: object, *, non_blocking: bool = False) -> memoryview: ...
+    def save(self, sequence: int, out: object = None, *, non_blocking: bool = False) -> bytearray | memoryview:
+        """Copies a sequence to the host, as bytes for `restore`. The sequence stays in the cache.
+
+        Given `out`, a bytes-like object or a CPU tensor, it writes to the start of that, and returns a view of what it
+        wrote. With `non_blocking`, wait for the current stream before you read or free `out`, which should be pinned.
+        """
+        if out is None and non_blocking:
+            raise BadInputError("non_blocking needs `out`, which should be pinned memory")
+        size = self.saved_size(sequence)
+        saved = bytearray(size) if out is None else host_bytes("out", out)[:size]
+        if memoryview(saved).readonly:
+            raise BadInputError(f"out: is a read-only {type(out).__name__}")
+        with self._copying(non_blocking) as stream:
+            self._own.save(sequence, memoryview(saved), stream)
+        return saved
+
+    def restore(self, saved: object, *, non_blocking: bool = False) -> int:
+        """Adds the sequence that a cache of the same layers saved, and gives its new number.
+
+        With `non_blocking`, wait for the current stream before you change or free `saved`.
+        """
+        source = host_bytes("saved", saved)
+        with self._copying(non_blocking) as stream:
+            return self._own.restore(source, stream)
+
+    @contextlib.contextmanager
+    def _copying(self, non_blocking: bool) -> Iterator[int]:
+        device = self.pool._device
+        with ordered_stream(device) as stream:
+            yield stream
+        if device.type == CUDA and not non_blocking:
+            _native.wait_for_stream(device.ordinal, stream)
+
     def fits(self, extensions: BySequence, *, drafts: bool = False, state_in_place: bool = False) -> bool:
         """Whether the step is within the step limits and the budget, once cached pages are evicted."""
         return self._own.fits(*self._batch(extensions), bool(drafts), bool(state_in_place))
@@ -160,6 +202,20 @@ class KvCache(LayerTensors):
             return counts, []
         chains = (trees.get(index, range(-1, count - 1)) for index, (_, count) in enumerate(counts))
         return counts, [parent for parents in chains for parent in parents]
+
+
+def host_bytes(name: str, memory: Any) -> memoryview:
+    """A flat view, which keeps the memory alive."""
+    if is_of(memory, "torch", "Tensor"):
+        if not memory.is_cpu or not memory.is_contiguous():
+            raise BadInputError(f"{name}: must be a contiguous tensor on the CPU")
+        tensor, memory = memory, (ctypes.c_ubyte * memory.nbytes).from_address(memory.data_ptr())
+        memory.owner = tensor
+    try:
+        view = memoryview(memory)
+        return view.cast("B") if view.nbytes else memoryview(bytearray())
+    except (TypeError, ValueError, BufferError) as error:
+        raise BadInputError(f"{name}: must be a contiguous bytes-like object or a CPU tensor: {error}") from None
 
 
 def int32s(name: str, values: Any) -> list[int]:

@@ -151,6 +151,26 @@ void commit(const Cache& cache, const Counts& counts, const Branches& branches, 
   without_gil([&] { cache.handle->commit(kept, stream_from(stream)); });
 }
 
+// The memory of a contiguous bytes-like object, which cannot move while this lives.
+struct HostBytes : Py_buffer {
+  HostBytes(nb::handle object, int flags) : Py_buffer{} {
+    if (PyObject_GetBuffer(object.ptr(), this, flags) != 0) throw nb::python_error();
+  }
+  ~HostBytes() { PyBuffer_Release(this); }
+  HostBytes(const HostBytes&) = delete;
+  HostBytes& operator=(const HostBytes&) = delete;
+};
+
+void save(const Cache& cache, Integer sequence, nb::handle out, std::uintptr_t stream) {
+  const HostBytes to(out, PyBUF_WRITABLE);
+  making_room(cache.pool.device, [&] { cache.handle->save(sequence, to.buf, to.len, stream_from(stream)); });
+}
+
+Integer restore(const Cache& cache, nb::handle saved, std::uintptr_t stream) {
+  const HostBytes from(saved, PyBUF_SIMPLE);
+  return making_room(cache.pool.device, [&] { return cache.handle->restore(from.buf, from.len, stream_from(stream)); });
+}
+
 // Binds a method of the handle of a Pool or a Cache.
 template <class Owner, class Handle, class Result, class... Arguments>
 auto method(Result (Handle::*member)(Arguments...) const) {
@@ -238,6 +258,9 @@ void bind_kv(nb::module_& module) {
       .def("rewind", method<Cache>(&KvCache::rewind))
       .def("remove", method<Cache>(&KvCache::remove))
       .def("clear", method<Cache>(&KvCache::clear))
+      .def("saved_size", method<Cache>(&KvCache::saved_size))
+      .def("save", &save)
+      .def("restore", &restore)
       .def("fits", &fits)
       .def("begin", &begin)
       .def("commit", &commit)

@@ -1,7 +1,7 @@
 kernelgen_library(test_kv_fixture SOURCES fixture.cpp USES kernelgen_test_rig)
 
 kernelgen_test(kv
-  SOURCES cache_test.cpp drafts_test.cpp memory_test.cpp pool_test.cpp prefix_test.cpp
+  SOURCES cache_test.cpp drafts_test.cpp memory_test.cpp offload_test.cpp pool_test.cpp prefix_test.cpp
           random_operations_test.cpp streams_test.cpp transfer_test.cpp
   USES kernelgen_test_kv_fixture)
 kernelgen_test(kv_model SOURCES dsa_model_test.cpp mixed_model_test.cpp USES kernelgen_test_kv_fixture LABEL kernels)

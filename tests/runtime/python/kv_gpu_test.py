@@ -282,3 +282,16 @@ def test_a_full_gpu_gives_up_idle_memory_first(idle):
     assert pool.usage().used_pages == 1024
     del ballast
     torch.cuda.empty_cache()
+
+
+def test_a_save_to_pinned_memory_does_not_wait_and_a_restore_waits_for_it():
+    cache = new_cache()
+    with cache.step({cache.add(): 8}):
+        append(k=k, v=v, **cache.tensors(0, append))
+    expected = cache.save(0)
+    pinned = torch.zeros(len(expected), dtype=torch.uint8, pin_memory=True)
+    torch.cuda._sleep(DELAY)
+    saved = cache.save(0, pinned, non_blocking=True)
+    cache.remove(0)
+    assert not torch.cuda.current_stream().query()
+    assert cache.save(cache.restore(saved, non_blocking=True)) == expected
