@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/kv/pool.h"
+#include "runtime/kv/upload_arena.h"
 #include "templates/kv/pack_tables.cuh"
 
 namespace kernelgen::kv {
@@ -17,28 +18,6 @@ namespace kernelgen::kv {
 struct TokenMove {
   std::int32_t from;
   std::int32_t to;
-};
-
-// Pinned memory that uploads are queued from. It grows rather than wait for the device.
-class UploadArena {
- public:
-  explicit UploadArena(const Driver& driver) : driver_(driver) {}
-  ~UploadArena();
-  UploadArena(const UploadArena&) = delete;
-  UploadArena& operator=(const UploadArena&) = delete;
-
-  void make_room(std::size_t bytes);
-  void upload(CUdeviceptr to, std::span<const std::byte> bytes, CUstream stream);
-
- private:
-  struct Piece {
-    std::span<std::byte> memory;
-    CUevent read = nullptr;  // after the last upload from it
-  };
-
-  const Driver& driver_;
-  std::vector<Piece> pieces_;  // the last is being filled
-  std::size_t filled_ = 0;
 };
 
 // Everything passes through a staging buffer on the device, which kv_pack fills and empties. So the number of launches
