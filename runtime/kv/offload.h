@@ -1,4 +1,4 @@
-// The bytes of a saved sequence: a header, its pages' records, and a checksum. docs/kv-cache.md gives the format.
+// The bytes of a saved sequence: a header, its pages' records, and a checksum. docs/serving.md gives the format.
 #pragma once
 
 #include <cstddef>
