@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <functional>
 #include <future>
 
 #include "runtime/launch/loaded_operator.h"
@@ -30,41 +31,6 @@ constexpr std::int64_t kBatchEntries = 1 << 15;
 constexpr std::int64_t kBatchChunks = ceil_div(kMaxCount, kSmallStagingBytes);  // enough for any one record
 
 }  // namespace
-
-UploadArena::~UploadArena() {
-  for (const Piece& piece : pieces_) {
-    if (piece.read != nullptr) driver_.event_destroy(piece.read);
-    driver_.host_free(piece.memory.data());
-  }
-}
-
-void UploadArena::make_room(std::size_t bytes) {
-  constexpr std::size_t kLeastBytes = 1 << 18;
-  if (!pieces_.empty() && filled_ + bytes <= pieces_.back().memory.size()) return;
-  const auto idle = std::ranges::find_if(pieces_, [&](const Piece& piece) {
-    return piece.memory.size() >= bytes && (piece.read == nullptr || driver_.event_query(piece.read) == CUDA_SUCCESS);
-  });
-  if (idle != pieces_.end()) {
-    std::swap(*idle, pieces_.back());
-  } else {
-    const std::size_t capacity = std::bit_ceil(std::max(bytes, kLeastBytes));
-    void* memory = nullptr;
-    driver_.check(driver_.host_allocate(&memory, capacity, 0), "pinning memory for a list of pages");
-    pieces_.push_back({{static_cast<std::byte*>(memory), capacity}});
-  }
-  filled_ = 0;
-}
-
-void UploadArena::upload(CUdeviceptr to, std::span<const std::byte> bytes, CUstream stream) {
-  make_room(bytes.size());
-  Piece& piece = pieces_.back();
-  if (piece.read == nullptr) driver_.check(driver_.event_create(&piece.read, CU_EVENT_DISABLE_TIMING), kAction);
-  std::byte* const pinned = piece.memory.data() + filled_;
-  std::ranges::copy(bytes, pinned);
-  filled_ += bytes.size();
-  driver_.check(driver_.copy_to_device_async(to, pinned, bytes.size(), stream), kAction);
-  driver_.check(driver_.event_record(piece.read, stream), kAction);
-}
 
 // The numbers fit unless the page is too large for transfer(), which refuses it.
 void Transfers::Layout::add(std::int64_t offset, std::int64_t row_bytes, std::int64_t rows) {
@@ -100,6 +66,7 @@ Transfers::~Transfers() {
   try {
     const DeviceScope scope(pool_.device());
     arena_.reset();
+    if (saved_ != nullptr) driver_.event_destroy(saved_);
     if (staging_ != reserve_) driver_.memory_free(staging_);
     driver_.memory_free(reserve_);
   } catch (const Error&) {  // NOLINT(*-empty-catch): a driver that has shut down holds nothing any more
@@ -170,6 +137,8 @@ void Transfers::save(std::span<const std::byte> header, std::span<const std::vec
   prepare();
   const DeviceScope scope(pool_.device());
   const RelaxedCapture relaxed(driver_);
+  if (saved_ == nullptr) driver_.check(driver_.event_create(&saved_, CU_EVENT_DISABLE_TIMING), kAction);
+  if (!queued_saves_.empty() && driver_.event_query(saved_) == CUDA_SUCCESS) queued_saves_.clear();
   const std::uint64_t header_checksum = checksum_of(header);
   arena_->upload(reserve_ + kChecksumOffset, std::as_bytes(std::span(&header_checksum, 1)), stream);
   std::int64_t written = 0;
@@ -185,6 +154,20 @@ void Transfers::save(std::span<const std::byte> header, std::span<const std::vec
     written += std::ssize(entries[group]) * record_bytes(group);
   }
   driver_.check(driver_.copy_to_host_async(to + written, reserve_ + kChecksumOffset, kWordBytes, stream), kAction);
+  driver_.check(driver_.event_record(saved_, stream), kAction);
+  queued_saves_.emplace_back(to, written + kWordBytes);
+}
+
+void Transfers::wait_for_saves(std::span<const std::byte> memory) {
+  const auto overlaps = [&](std::span<const std::byte> saved) {
+    return std::less()(saved.data(), std::to_address(memory.end())) &&
+           std::less()(memory.data(), std::to_address(saved.end()));
+  };
+  if (std::ranges::none_of(queued_saves_, overlaps)) return;
+  const DeviceScope scope(pool_.device());
+  const RelaxedCapture relaxed(driver_);
+  driver_.check(driver_.event_synchronize(saved_), "waiting for a sequence to be saved");
+  queued_saves_.clear();
 }
 
 void Transfers::restore(const std::byte* records, std::span<const std::vector<Entry>> entries, CUstream stream) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/kv/pool.h"
+#include "runtime/kv/upload_arena.h"
 #include "templates/kv/pack_tables.cuh"
 
 namespace kernelgen::kv {
@@ -19,33 +20,11 @@ struct TokenMove {
   std::int32_t to;
 };
 
-// Pinned memory that uploads are queued from. It grows rather than wait for the device.
-class UploadArena {
- public:
-  explicit UploadArena(const Driver& driver) : driver_(driver) {}
-  ~UploadArena();
-  UploadArena(const UploadArena&) = delete;
-  UploadArena& operator=(const UploadArena&) = delete;
-
-  void make_room(std::size_t bytes);
-  void upload(CUdeviceptr to, std::span<const std::byte> bytes, CUstream stream);
-
- private:
-  struct Piece {
-    std::span<std::byte> memory;
-    CUevent read = nullptr;  // after the last upload from it
-  };
-
-  const Driver& driver_;
-  std::vector<Piece> pieces_;  // the last is being filled
-  std::size_t filled_ = 0;
-};
-
 // Everything passes through a staging buffer on the device, which kv_pack fills and empties. So the number of launches
 // and copies follows the bytes, and not the pages or the layers.
 //
-// Nothing here waits for the device. The caller has called Pool::use_stream(), and the stream is not being captured.
-// Not thread-safe.
+// Only wait_for_saves() waits for the device. The caller has called Pool::use_stream(), and the stream is not being
+// captured. Not thread-safe.
 class Transfers {
  public:
   using Entry = kg::kv::PackEntry;
@@ -73,6 +52,8 @@ class Transfers {
   // of 8.
   void save(std::span<const std::byte> header, std::span<const std::vector<Entry>> entries, std::byte* to,
             CUstream stream);
+  // Lets the host read `memory`, if a save to it is still queued.
+  void wait_for_saves(std::span<const std::byte> memory);
   void restore(const std::byte* records, std::span<const std::vector<Entry>> entries, CUstream stream);
 
  private:
@@ -112,6 +93,8 @@ class Transfers {
   std::shared_ptr<LoadedOperator> pack_;
   std::unique_ptr<UploadArena> arena_;
   std::vector<std::byte> upload_;
+  CUevent saved_ = nullptr;  // after the last save
+  std::vector<std::span<const std::byte>> queued_saves_;
   CUdeviceptr reserve_ = 0;  // the small staging buffer, the checksum and the tables
   CUdeviceptr staging_ = 0;
   std::int64_t staging_bytes_;
