@@ -70,6 +70,7 @@ def run_page(page):
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(BUILD / "bin"), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(ROOT / "examples/python")  # the tutorial ends with serve.py
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)

@@ -6,13 +6,11 @@ are not here and the hub cannot be reached.
 
 import json
 import os
-from pathlib import Path
 
-import huggingface_hub
 import pytest
+from hub import folder_or_name
 
 MODEL = "openai-community/gpt2"
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 TEXT = (
     "The river rose in the night, and by morning the lower road was under water. The farmers moved their cattle up "
     "the hill, as their parents had done before them, and waited for the rain to stop. Nobody in the village could "
@@ -42,23 +40,7 @@ def device():
 
 @pytest.fixture(scope="module")
 def name():
-    """The model's folder if it has been downloaded, since its name would be looked up on the hub again."""
-    if folder := os.environ.get("KERNELGEN_TEST_MODEL"):
-        return folder
-    paths = [huggingface_hub.try_to_load_from_cache(MODEL, file) for file in FILES]
-    if all(isinstance(path, str) for path in paths):
-        return str(Path(paths[0]).parent)
-    try:
-        # One try, where a download would wait and try again.
-        answer = huggingface_hub.get_session().head(huggingface_hub.hf_hub_url(MODEL, FILES[0]), timeout=10)
-    except Exception as error:
-        kinds = {kind.__name__ for kind in type(error).__mro__}
-        if not kinds & {"OfflineModeIsEnabled", "TransportError"}:
-            raise
-        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
-    if answer.status_code >= 400:
-        pytest.skip(f"the Hugging Face hub, or a proxy before it, answers {answer.status_code}")
-    return MODEL
+    return os.environ.get("KERNELGEN_TEST_MODEL") or folder_or_name(MODEL)
 
 
 def test_perplexity_is_within_half_a_percent_of_eager(name, device, tmp_path, capsys, record_property):
