@@ -60,7 +60,9 @@ class MixedModel : public KvTest {
     return child;
   }
 
-  void launch_layers() {
+  void prepare_drafts() const { speculative_.prepare(device); }
+
+  void launch_layers(bool drafts = false) {
     for (int layer = 0; layer < kKdaLayer; ++layer) {
       const auto of = [&](const char* name) { return cache.argument(layer, name); };
       append_.launch({{"k", input("k")}, {"v", input("v")}, of("slot_mapping"), of("k_cache"), of("v_cache")},
@@ -74,22 +76,18 @@ class MixedModel : public KvTest {
                              {"out", step_rows(outputs_[layer])}},
                             options_);
     }
-    const auto of = [&](const char* name) { return cache.argument(kKdaLayer, name); };
-    layers_[kKdaLayer].launch(
-        {{"q", input("q")},
-         {"k", input("k")},
-         {"v", input("v")},
-         {"g", input("g")},
-         {"beta", Tensor(inputs_.at("beta").data(), device, kBf16, {step_tokens(), 1})},
-         {"A_log", Tensor(embeddings_.at("A_log").data(), device, kFp32, {1})},
-         {"dt_bias", Tensor(embeddings_.at("dt_bias").data(), device, kFp32, {1, kDim})},
-         {"conv_weight", Tensor(embeddings_.at("conv_weight").data(), device, kBf16, {3 * kDim, 4})},
-         of("cu_seqlens"),
-         of("state_indices"),
-         of("has_state"),
-         of("state"),
-         of("conv_state"),
-         {"out", step_rows(outputs_[kKdaLayer])}},
+    const Operator& kda = drafts ? speculative_ : layers_[kKdaLayer];
+    kda.launch(
+        cache.arguments(kKdaLayer, kda,
+                        {{"q", input("q")},
+                         {"k", input("k")},
+                         {"v", input("v")},
+                         {"g", input("g")},
+                         {"beta", Tensor(inputs_.at("beta").data(), device, kBf16, {step_tokens(), 1})},
+                         {"A_log", Tensor(embeddings_.at("A_log").data(), device, kFp32, {1})},
+                         {"dt_bias", Tensor(embeddings_.at("dt_bias").data(), device, kFp32, {1, kDim})},
+                         {"conv_weight", Tensor(embeddings_.at("conv_weight").data(), device, kBf16, {3 * kDim, 4})},
+                         {"out", step_rows(outputs_[kKdaLayer])}}),
         options_);
   }
 
@@ -148,6 +146,7 @@ class MixedModel : public KvTest {
   Operator append_ = context.load_json(R"({"op": "kv_append", "num_kv_heads": 1, "head_dim": 64, "page_size": 16})");
   std::array<Operator, 3> layers_ = {context.load_json(layer_spec(0, true)), context.load_json(layer_spec(1, true)),
                                      context.load_json(layer_spec(2, true))};
+  Operator speculative_ = context.load_json(layer_spec(kKdaLayer, true).insert(1, R"("speculative": true, )"));
   TensorSet embeddings_ =
       harness::random_inputs(parse_spec(layer_spec(kKdaLayer, false)), {{{kVocabulary, kVocabulary}}}, 1);
   TensorSet inputs_;
@@ -164,7 +163,7 @@ class MixedModel : public KvTest {
               {kv_layer(layers_[0]), kv_layer(layers_[1]), kv_layer(layers_[2]), paged(kPageSize, 0, kGranule / 8)},
               kPageSize,
               16 * kGranule};
-  KvCache cache{pool, {.max_sequences = 4, .max_length = 256, .max_step_tokens = kMostTokens}};
+  KvCache cache{pool, {.max_sequences = 4, .max_length = 256, .max_step_tokens = kMostTokens, .max_draft_tokens = 4}};
 };
 
 TEST_F(MixedModel, PrefillsForksAndReplaysAGraphAcrossAGrowth) {
@@ -192,6 +191,30 @@ TEST_F(MixedModel, PrefillsForksAndReplaysAGraphAcrossAGrowth) {
     cache.commit();
   }
   EXPECT_LT(pool.usage(pool.group(1)).used_pages, pool.usage(pool.group(0)).used_pages);
+}
+
+TEST_F(MixedModel, ReplaysAGraphOfDraftsThatArePartlyKept) {
+  prepare_drafts();
+  const KvStepOptions bucket{stream.get(), 12, 4, KERNELGEN_KV_STEP_DRAFTS};
+  cache.begin({}, bucket);
+  const CapturedGraph verify(stream, [&] { launch_layers(true); });
+  cache.abandon();
+
+  const std::int64_t first = cache.add();
+  run({{first, 30}});
+  cache.commit();
+  const std::array sequences = {first, fork(first), cache.add()};
+  for (std::int64_t step = 0; step < 4; ++step) {
+    Extensions batch;
+    std::vector<kernelgen_kv_kept> kept;
+    for (const std::int64_t sequence : sequences) {
+      const std::int64_t drafts = 4 - (step + sequence) % 3;
+      batch.push_back({sequence, drafts});
+      kept.push_back({sequence, (2 * step + sequence + 1) % (drafts + 1), nullptr});
+    }
+    run(batch, bucket, &verify);
+    cache.commit(kept, stream.get());
+  }
 }
 
 }  // namespace

@@ -1,265 +1,337 @@
-// Random operations on a cache and on a plain model of it. The layers are played by the host, which writes and reads
-// only through the step's tensors, as kernels do. Every token has a value of its own.
+// Random operations on two caches and on plain models of them. Tokens are 0 or 1, and prompts start as earlier texts
+// do, so prefixes often meet and part.
 
-#include <map>
-#include <set>
+#include <deque>
+#include <numeric>
 
-#include "tests/runtime/kv/fixture.h"
+#include "tests/runtime/kv/checked_cache.h"
 #include "tools/reference/random.h"
 
-namespace kernelgen {
+namespace kernelgen::plain {
 namespace {
 
-using Extensions = std::vector<kernelgen_kv_extension>;
-
-constexpr std::int64_t kPageSize = 3;
-constexpr std::int64_t kMargin = 5;
-constexpr std::int64_t kMostSequences = 8;
-constexpr std::int64_t kMostNewTokens = 40;
-constexpr std::int64_t kMaxLength = 200;
-constexpr std::int64_t kPageBytes = 32768;
-constexpr std::array<std::int64_t, 4> kWindows = {0, 7, 0, 60};  // of the paged layers
-constexpr int kStateLayer = kWindows.size();
-
-struct PlainSequence {
-  std::vector<std::int32_t> tokens;
-  std::int64_t peak = 0;  // the greatest length since it was last empty
-  bool state_lost = false;
-
-  std::int64_t length() const { return std::ssize(tokens); }
-  std::int64_t first_entry(std::int64_t window) const {
-    return window == 0 ? 0 : std::max<std::int64_t>(peak - kMargin - window + 1, 0) / kPageSize;
-  }
+enum class Memory : std::uint8_t {
+  kAmple,     // nothing is evicted and ids come in time, so a hit must be as long as promised
+  kFewPages,  // the caller holds most of each group's only slab
+  kFewSlabs,  // pages are large, and the groups compete for slabs
 };
 
-class RandomOperations : public KvTest, public testing::WithParamInterface<bool> {
+struct Scenario {
+  const char* name;
+  Memory memory;
+  Layers layers;
+  int operations;
+};
+
+void PrintTo(const Scenario& scenario, std::ostream* out) { *out << scenario.name; }
+
+constexpr std::array kSalts = {"", "a", "ab"};
+constexpr std::size_t kMostRemembered = 6;
+
+class RandomOperations : public KvTest, public testing::WithParamInterface<Scenario> {
  protected:
+  void SetUp() override {
+    if (!tapped().driver->is_simulator()) GTEST_SKIP() << "it reads millions of values one by one";
+    for (int count = 0; count < (is_ample() ? 1 : 2); ++count) {
+      Side& side = sides_.emplace_back(new_pool(), GetParam().layers, seen_);
+      side.ballast.resize(side.group_count());
+      for (int group = 0; GetParam().memory == Memory::kFewPages && group < side.group_count(); ++group) {
+        constexpr std::array<std::int64_t, 4> kPagesLeft = {160, 70, 130, 20};
+        side.ballast[group] = side.pool.allocate(group, side.pool.usage(group).free_pages - kPagesLeft[group], nullptr);
+      }
+      side.free_pages = side.pool.usage().free_pages;
+    }
+  }
+
   void perform_one() {
+    side_ = one_in(8) ? &sides_.back() : &sides_.front();
     const std::int64_t choice = random_.integer(0, 999);
-    if (plain_.empty() || choice < 50) return add();
+    if (side_->sequences.empty() || choice < 130) return add();
     if (choice < 170) return fork();
-    if (choice < 300) return rewind();
-    if (choice < 400) return remove();
-    if (choice < 402) return clear();
-    if (choice < 450) return audit();
+    if (choice < 230) return rewind();
+    if (choice < 380) return remove();
+    if (choice < 420) return set_tokens();
+    if (choice < 445) return refuse();
+    if (choice < 465) return allocate_or_release();
+    if (choice < 495) return save_or_restore();
+    if (choice < 497) return side_->clear();
+    if (choice < 500) return evict();
+    if (choice < 530) return audit();
     step();
   }
 
-  void clear() {
-    cache_.clear();
-    plain_.clear();
-    EXPECT_EQ(pool_.usage().used_pages, 0);
+  void expect_no_leak() {
+    for (Side& side : sides_) {
+      side_ = &side;
+      while (!side.borrowed.empty()) release();
+      side.clear();
+      side.evict();
+      audit();
+      EXPECT_EQ(side.pool.usage().free_pages, side.free_pages);
+    }
   }
 
-  std::map<std::string, int> seen_;
+  static std::vector<std::string> due_events() {
+    std::vector<std::string> events = {"commit", "abandon", "fork", "rewind", "sharing", "hit", "rejected draft"};
+    const auto add = [&](std::initializer_list<const char*> more) {
+      events.insert(events.end(), more.begin(), more.end());
+    };
+    add({"refused rewind", "refused ids", "refused step", "refused keep", "driver failure", "allocation", "evict"});
+    add({"restore", "damaged bytes"});
+    add({GetParam().layers.state_name != nullptr ? "hit within a page" : "moved branch"});
+    if (GetParam().layers.checkpoints) add({"checkpoint"});
+    if (!is_ample()) add({"eviction", "hit cut short", "budget spent", "step too long", "late ids"});
+    if (GetParam().memory == Memory::kFewPages) add({"restore into another pool", "restore that does not fit"});
+    return events;
+  }
+
+  Events seen_;
 
  private:
-  static bool has_state() { return GetParam(); }
-  bool one_in(std::int64_t count) { return random_.integer(1, count) == 1; }
-  auto& any_sequence() { return *std::next(plain_.begin(), random_.integer(0, std::ssize(plain_) - 1)); }
+  struct Borrowed {
+    int layer;
+    KvPool::Pages pages;
+  };
+  struct Side : CheckedCache {
+    using CheckedCache::CheckedCache;
 
-  std::vector<kernelgen_kv_layer> layers() {
-    std::vector<kernelgen_kv_layer> all;
-    all.reserve(kWindows.size() + 1);
-    for (const std::int64_t window : kWindows) all.push_back(paged(kPageSize, window, kPageBytes));
-    if (has_state()) all.push_back(recurrent(kPageBytes));
-    return all;
+    std::vector<KvPool::Pages> ballast;  // by group
+    std::deque<Borrowed> borrowed;
+    std::int64_t free_pages = 0;  // when it was new
+  };
+
+  static bool is_ample() { return GetParam().memory == Memory::kAmple; }
+  bool one_in(std::int64_t count) { return random_.integer(1, count) == 1; }
+  bool has_room() const { return side_->sequences.size() < kMostSequences; }
+  auto& any_of(auto& items) { return *std::next(items.begin(), random_.integer(0, std::ssize(items) - 1)); }
+  static void remember(auto& items, auto item) {
+    if (items.size() == kMostRemembered) items.pop_front();
+    items.push_back(std::move(item));
+  }
+  void extend(Tokens& tokens, std::int64_t count) {
+    while (std::ssize(tokens) < count) tokens.push_back(static_cast<std::int32_t>(random_.integer(0, 1)));
+  }
+
+  KvPool new_pool() {
+    const Layers& own = GetParam().layers;
+    std::vector<kernelgen_kv_layer> layers;
+    for (int layer = 0; layer < kSharedLayer; ++layer) {
+      layers.push_back({.tensors = &format_, .tensor_count = 1, .kind = KERNELGEN_KV_PAGED, .window = kWindows[layer]});
+    }
+    layers.push_back(kv_shared_layer(kSourceLayer));
+    if (own.state_name != nullptr) layers.push_back(own.checkpoints ? kv_layer(kda_) : recurrent(1 << 17));
+    const std::int64_t groups = own.state_name != nullptr ? 4 : 3;
+    const std::int64_t spare_slabs = is_ample() ? 256 : GetParam().memory == Memory::kFewSlabs ? 5 : 0;
+    return {context, device, layers, kPageSize, (groups + spare_slabs) * kGranule};
   }
 
   void add() {
-    if (plain_.size() < kMostSequences) plain_[cache_.add()] = {};
+    if (!has_room()) return;
+    const Sequence earlier = texts_.empty() || one_in(10) ? Sequence() : any_of(texts_);
+    Tokens prompt = earlier.tokens;
+    if (one_in(2)) prompt.resize(random_.integer(0, earlier.length()));
+    extend(prompt, std::min(std::ssize(prompt) + random_.integer(0, one_in(3) ? 150 : 6), kMaxLength));
+    side_->add(prompt, one_in(4) ? any_of(kSalts) : earlier.salt, is_ample());
   }
 
   void fork() {
-    const auto& [id, parent] = any_sequence();
-    if (plain_.size() < kMostSequences && !parent.state_lost) plain_[cache_.fork(id)] = parent;
-  }
-
-  void remove() {
-    const std::int64_t id = any_sequence().first;
-    cache_.remove(id);
-    plain_.erase(id);
-  }
-
-  static bool can_rewind(const PlainSequence& sequence, std::int64_t length) {
-    if (length == 0) return true;
-    if (has_state()) return length == sequence.length() && !sequence.state_lost;
-    return std::ranges::all_of(kWindows, [&](std::int64_t window) {
-      return std::max<std::int64_t>(length - window + 1, 0) >= sequence.first_entry(window) * kPageSize;
-    });
+    if (has_room()) side_->fork(any_of(side_->sequences).first);
   }
 
   void rewind() {
-    auto& entry = any_sequence();
-    PlainSequence& sequence = entry.second;
-    const std::int64_t length = one_in(8) ? 0 : std::max<std::int64_t>(sequence.length() - random_.integer(0, 9), 0);
-    if (!can_rewind(sequence, length)) {
-      EXPECT_TRUE(has_state() || length < sequence.peak - kMargin);
-      failure_of(KERNELGEN_BAD_INPUT, [&] { cache_.rewind(entry.first, length); });
-      ++seen_["refused rewind"];
+    const auto& [id, sequence] = any_of(side_->sequences);
+    side_->rewind(id, one_in(8) ? 0 : std::max<std::int64_t>(sequence.length() - random_.integer(0, 9), 0));
+  }
+
+  void remove() {
+    const auto& [id, sequence] = any_of(side_->sequences);
+    if (sequence.length() > 0) remember(texts_, sequence);
+    side_->remove(id);
+  }
+
+  // Gives the ids of all computed tokens, and new ones for `more` after them.
+  void give_ids(std::int64_t id, std::int64_t more) {
+    const Sequence& sequence = side_->sequences.at(id);
+    if (std::ssize(sequence.ids) < sequence.length()) ++seen_["late ids"];
+    const std::int64_t start = random_.integer(0, std::min(sequence.length(), std::ssize(sequence.ids)));
+    Tokens ids(sequence.tokens.begin() + start, sequence.tokens.end());
+    extend(ids, std::ssize(ids) + more);
+    side_->set_tokens(id, ids, start);
+  }
+
+  void set_tokens() {
+    const auto& [id, sequence] = any_of(side_->sequences);
+    give_ids(id, std::min(random_.integer(0, 4), kMaxLength - sequence.length()));
+  }
+
+  void refuse() {
+    const auto& entry = any_of(side_->sequences);
+    const std::int64_t id = entry.first;
+    const Sequence& sequence = entry.second;
+    const KvCache& cache = side_->cache;
+    side_->expect_refused("refused ids", [&] { cache.set_tokens(id, {0}, std::ssize(sequence.ids) + 1); });
+    if (sequence.length() > 0 && !sequence.ids.empty()) {
+      side_->expect_refused("refused ids", [&] { cache.set_tokens(id, {1 - sequence.ids[0]}); });
+    }
+    side_->expect_refused("refused step", [&] { cache.begin({{id, 1}, {id, 1}}); });
+    const std::array<std::int32_t, 3> parents = {-1, 0, side_->has_state() ? 0 : 2};
+    side_->expect_refused("refused step", [&] { cache.begin({{id, 3}}, {.parents = parents.data()}); });
+  }
+
+  // The caller marks its pages, and must find the marks when it gives them back.
+  const kernelgen_tensor* values_of_layer(int layer) const {
+    return side_->pool.tensor(layer, layer == kStateLayer ? GetParam().layers.state_name : "value");
+  }
+
+  void allocate_or_release() {
+    if (side_->borrowed.size() > 1) return release();
+    const auto layer = static_cast<int>(random_.integer(0, side_->has_state() ? kStateLayer : kSharedLayer));
+    const KvPool& pool = side_->pool;
+    const kernelgen_kv_usage usage = pool.usage(pool.group(layer));
+    const std::int64_t count = random_.integer(1, layer == kStateLayer ? 3 : 12);
+    try {
+      side_->borrowed.push_back({layer, pool.allocate(pool.group(layer), count, nullptr)});
+    } catch (const Exception& error) {
+      EXPECT_LT(usage.free_pages + usage.evictable_pages, count) << error.what();
+      EXPECT_EQ(figures_of(pool.usage(pool.group(layer))), figures_of(usage));
       return;
     }
-    cache_.rewind(entry.first, length);
-    sequence.tokens.resize(length);
-    if (length == 0) sequence = {};
+    for (const std::int32_t page : side_->borrowed.back().pages) set_element(values_of_layer(layer), page, 0, ~page);
+    ++seen_["allocation"];
   }
 
-  // Mostly in the order of the last batch, so that tables are patched in place as well as moved.
-  Extensions random_batch() {
-    Extensions batch;
-    for (const auto& [id, sequence] : plain_) {
-      if (sequence.state_lost || one_in(6)) continue;
-      const std::int64_t wanted = random_.integer(0, one_in(6) ? kMostNewTokens : 2);
-      batch.push_back({id, std::min(wanted, kMaxLength - sequence.length())});
+  void release() {
+    const auto& [layer, pages] = side_->borrowed.front();
+    for (const std::int32_t page : pages) EXPECT_EQ(element(values_of_layer(layer), page), ~page);
+    side_->pool.release(side_->pool.group(layer), pages);
+    side_->borrowed.pop_front();
+  }
+
+  void save_or_restore() {
+    if (saved_.empty() || one_in(3)) {
+      const auto& [id, sequence] = any_of(side_->sequences);
+      // The simulator would take long to move many large pages.
+      if (sequence.state_lost || (GetParam().memory == Memory::kFewSlabs && sequence.length() > 9)) return;
+      return remember(saved_, side_->save(id));
     }
-    if (one_in(5)) std::ranges::reverse(batch);
-    return batch;
+    side_ = &any_of(sides_);
+    if (!has_room()) return;
+    if (!one_in(4)) return side_->restore(any_of(saved_));
+    std::vector<std::byte> bytes = any_of(saved_).bytes;
+    any_of(bytes) ^= std::byte{4};
+    side_->expect_refused("damaged bytes", [&] { side_->cache.restore(bytes.data(), bytes.size()); });
   }
 
-  bool try_to_begin(const Extensions& batch, bool in_place) {
+  void evict() {
+    if (is_ample()) side_->clear();
+    side_->evict();
+    ++seen_["evict"];
+  }
+
+  void audit() {
+    std::vector<std::int64_t> callers_pages(side_->group_count());
+    for (int group = 0; group < side_->group_count(); ++group) callers_pages[group] = std::ssize(side_->ballast[group]);
+    for (const auto& [layer, pages] : side_->borrowed) callers_pages[side_->pool.group(layer)] += std::ssize(pages);
+    side_->audit(callers_pages);
+  }
+
+  // Its tokens are those whose ids the cache has, and then any.
+  Row random_row(std::int64_t id, bool drafts) {
+    const Sequence& sequence = side_->sequences.at(id);
+    const std::int64_t length = sequence.length();
+    const std::int64_t pending = std::ssize(sequence.ids) - length;
+    const std::int64_t chunk = pending > 0 && one_in(2) ? pending : random_.integer(0, one_in(6) ? 70 : 2);
+    const std::int64_t count = std::min(drafts ? random_.integer(0, kMostDrafts) : chunk, kMaxLength - length);
+    if (pending < count && (is_ample() || !one_in(4))) give_ids(id, count);
+    Row row{id, Tokens(sequence.ids.begin() + std::min(length, std::ssize(sequence.ids)), sequence.ids.end())};
+    extend(row.tokens, count);
+    row.tokens.resize(count);
+    const bool tree = drafts && !side_->has_state() && one_in(2);
+    for (std::int64_t token = 0; token < count; ++token) {
+      row.parents.push_back(static_cast<std::int32_t>(token - (tree ? random_.integer(1, token + 1) : 1)));
+    }
+    return row;
+  }
+
+  bool begin_with_faults(const std::vector<Row>& rows, std::uint64_t flags) {
     const std::array faults = {&taps().create, &taps().upload, &taps().launch, &taps().device_copy};
-    Tap& fault = *faults[random_.integer(0, faults.size() - 1)];
+    Tap& fault = *any_of(faults);
     if (one_in(10)) fault.fail_after(&fault == &taps().device_copy ? random_.integer(0, 4) : 0);
-    const std::int64_t used = pool_.usage().used_pages;
-    bool begun = true;
-    try {
-      cache_.begin(batch, {.flags = in_place ? std::uint64_t{KERNELGEN_KV_STEP_STATE_IN_PLACE} : 0});
-    } catch (const Exception& error) {
-      const bool injected = fault.failing_call >= 0 && fault.calls > fault.failing_call;
-      EXPECT_TRUE(injected || error.status() == KERNELGEN_OUT_OF_MEMORY) << error.what();
-      EXPECT_EQ(pool_.usage().used_pages, used);
-      ++seen_[injected ? "driver failure" : "budget spent"];
-      begun = false;
-    }
+    const bool begun = side_->begin(rows, flags, fault);
     fault.failing_call = -1;
     return begun;
   }
 
+  void refuse_to_keep(const Row& row) {
+    const KvCache& cache = side_->cache;
+    side_->expect_refused("refused keep", [&] { cache.commit({{row.id, row.count() + 1, nullptr}}, nullptr); });
+    const std::array<std::int32_t, 2> twice = {0, 0};
+    side_->expect_refused("refused keep", [&] { cache.commit({{row.id, 2, twice.data()}}, nullptr); });
+  }
+
+  // Mostly in the order of the last batch, so that tables are patched in place as well as moved.
   void step() {
-    const Extensions batch = random_batch();
-    const bool in_place = one_in(2);
-    if (!try_to_begin(batch, in_place)) return;
-    std::vector<PlainSequence> extended;
-    extended.reserve(batch.size());
-    for (const kernelgen_kv_extension& extension : batch) extended.push_back(write(extension, std::ssize(extended)));
-    for (std::int64_t row = 0; row < std::ssize(batch); ++row) expect_contents(extended[row], row);
-    const bool abandoned = one_in(in_place ? 20 : 5);
-    abandoned ? cache_.abandon() : cache_.commit();
-    ++seen_[abandoned ? "abandon" : "commit"];
-    for (std::size_t row = 0; row < batch.size(); ++row) {
-      PlainSequence& sequence = plain_[batch[row].sequence];
-      if (!abandoned) sequence = extended[row];
-      sequence.peak = std::max(sequence.peak, sequence.length());
-      sequence.state_lost = abandoned && in_place && has_state() && sequence.length() > 0 && batch[row].new_tokens > 0;
+    const bool drafts = one_in(4);
+    // States that are overwritten cannot be cached, so such steps promise no hit.
+    const bool in_place = !drafts && !is_ample() && one_in(2);
+    const std::uint64_t flags =
+        (drafts ? KERNELGEN_KV_STEP_DRAFTS : 0) | (in_place ? KERNELGEN_KV_STEP_STATE_IN_PLACE : 0);
+    std::vector<Row> rows;
+    for (const auto& [id, sequence] : side_->sequences) {
+      if (!sequence.state_lost && !one_in(3)) rows.push_back(random_row(id, drafts));
     }
-  }
+    if (one_in(5)) std::ranges::reverse(rows);
+    if (!begin_with_faults(rows, flags)) return;
+    if (!rows.empty() && one_in(30)) refuse_to_keep(any_of(rows));
+    if (one_in(in_place ? 20 : 6)) return side_->abandon(rows, flags);
 
-  // A state is its sequence's last token, which stands for all before it.
-  PlainSequence write(const kernelgen_kv_extension& extension, std::int64_t row) {
-    PlainSequence sequence = plain_[extension.sequence];
-    const kernelgen_tensor* offsets = cache_.tensor(0, "cu_seqlens");
-    EXPECT_EQ(element(offsets, row + 1) - element(offsets, row), extension.new_tokens);
-    if (has_state() && extension.new_tokens > 0) {
-      const kernelgen_tensor* states = cache_.tensor(kStateLayer, "value");
-      const std::int32_t slot = element(cache_.tensor(kStateLayer, "state_indices"), row);
-      EXPECT_EQ(element<bool>(cache_.tensor(kStateLayer, "has_state"), row), sequence.length() > 0);
-      EXPECT_TRUE(sequence.tokens.empty() || element(states, slot) == sequence.tokens.back());
-      set_element(states, slot, 0, last_token_ + static_cast<std::int32_t>(extension.new_tokens));
+    std::vector<Tokens> branches;
+    for (const Row& row : rows) {
+      const bool partly = drafts || (!side_->has_state() && one_in(10));
+      const std::int64_t last = partly ? random_.integer(-1, row.count() - 1) : row.count() - 1;
+      branches.push_back(row.branch(static_cast<std::int32_t>(last)));
     }
-    for (std::int64_t token = element(offsets, row); token < element(offsets, row + 1); ++token) {
-      EXPECT_EQ(element(cache_.tensor(0, "positions"), token), sequence.length());
-      sequence.tokens.push_back(++last_token_);
-      for (int layer = 0; layer < kStateLayer; ++layer) {
-        const std::int32_t slot = element(cache_.tensor(layer, "slot_mapping"), token);
-        set_element(cache_.tensor(layer, "value"), slot / kPageSize, slot % kPageSize,
-                    last_token_ * kStateLayer + layer);
-      }
+    side_->commit(rows, branches);
+    for (const Row& row : rows) {
+      if (is_ample() && !row.is_chain()) give_ids(row.id, 0);
     }
-    return sequence;
-  }
-
-  void expect_contents(const PlainSequence& sequence, std::int64_t row) {
-    ASSERT_EQ(element(cache_.tensor(0, "seq_lens"), row), sequence.length());
-    for (int layer = 0; layer < kStateLayer; ++layer) {
-      const kernelgen_tensor* table = cache_.tensor(layer, "block_table");
-      const kernelgen_tensor* values = cache_.tensor(layer, "value");
-      const std::int64_t first_held = sequence.first_entry(kWindows[layer]) * kPageSize;
-      for (std::int64_t position = 0; position < sequence.length(); ++position) {
-        const std::int32_t page = element(table, row, position / kPageSize);
-        const bool right = position < first_held ? page == -1
-                                                 : page >= 0 && element(values, page, position % kPageSize) ==
-                                                                    sequence.tokens[position] * kStateLayer + layer;
-        if (!right) FAIL() << "layer " << layer << ", row " << row << ", position " << position << ", page " << page;
-      }
-    }
-  }
-
-  // The pool must hold exactly the pages that the tables name.
-  void audit() {
-    Extensions everyone;
-    std::multiset<std::int32_t> states;
-    for (auto& [id, sequence] : plain_) {
-      if (sequence.state_lost) {
-        cache_.rewind(id, 0);
-        sequence = {};
-      }
-      if (!sequence.tokens.empty()) states.insert(sequence.tokens.back());
-      EXPECT_EQ(cache_.length(id), sequence.length());
-      everyone.push_back({id, 0});
-    }
-    cache_.begin(everyone);
-    for (std::int64_t row = 0; row < std::ssize(everyone); ++row) expect_contents(plain_[everyone[row].sequence], row);
-    for (int layer = 0; layer < kStateLayer; ++layer) expect_usage(layer, pages_in_tables(layer));
-    if (has_state()) expect_usage(kStateLayer, states);
-    cache_.commit();
-  }
-
-  std::multiset<std::int32_t> pages_in_tables(int layer) {
-    std::multiset<std::int32_t> pages;
-    for (std::int64_t row = 0; row < std::ssize(plain_); ++row) {
-      for (std::int64_t entry = 0; entry * kPageSize < element(cache_.tensor(0, "seq_lens"), row); ++entry) {
-        pages.insert(element(cache_.tensor(layer, "block_table"), row, entry));
-      }
-    }
-    pages.erase(-1);
-    return pages;
-  }
-
-  void expect_usage(int layer, const std::multiset<std::int32_t>& references) {
-    const std::set<std::int32_t> used(references.begin(), references.end());
-    const auto shared = std::ranges::count_if(used, [&](std::int32_t page) { return references.count(page) > 1; });
-    EXPECT_EQ(pool_.usage(pool_.group(layer)).used_pages, std::ssize(used));
-    EXPECT_EQ(pool_.usage(pool_.group(layer)).shared_pages, shared);
-    if (shared > 0) ++seen_["sharing"];
+    if (!rows.empty() && one_in(10)) remember(texts_, side_->sequences.at(any_of(rows).id));
   }
 
   harness::Random random_{2024};
-  KvPool pool_{context, device, layers(), kPageSize, 9 * kGranule};
-  KvCache cache_{pool_,
-                 {.max_sequences = kMostSequences,
-                  .max_length = kMaxLength,
-                  .max_step_tokens = kMostSequences * kMostNewTokens,
-                  .rewind_margin = kMargin}};
-  std::map<std::int64_t, PlainSequence> plain_;
-  std::int32_t last_token_ = 0;
+  std::array<std::int64_t, 2> page_shape_ = {kPageSize, GetParam().memory == Memory::kFewSlabs ? 2048 : 4};
+  kernelgen_kv_format format_ = {"value", kInt32, 2, page_shape_.data()};
+  Operator kda_ = context.load_json(
+      R"({"op": "kda", "num_heads": 1, "head_dim": 32, "state_layout": "vk", "checkpoint_tokens": 64})");
+  std::deque<Side> sides_;
+  Side* side_ = nullptr;
+  std::deque<Sequence> texts_;
+  std::deque<Saved> saved_;
 };
 
 TEST_P(RandomOperations, AgreeWithAPlainModel) {
-  if (!tapped().driver->is_simulator()) GTEST_SKIP() << "it reads millions of values one by one";
-  constexpr int kOperations = random_rounds(10'000);
-  for (int operation = 0; operation < kOperations; ++operation) {
+  const int operations = random_rounds(GetParam().operations);
+  for (int operation = 0; operation < operations; ++operation) {
     perform_one();
     ASSERT_FALSE(HasFailure()) << "at operation " << operation;
   }
-  clear();
-  for (const char* event : {"commit", "abandon", "sharing", "refused rewind", "driver failure", "budget spent"}) {
-    EXPECT_GT(seen_[event], kOperations / 200) << event;
-  }
+  expect_no_leak();
+  for (const std::string& event : due_events()) EXPECT_GT(seen_[event], operations / 2000) << event;
+  for (const auto& [event, count] : seen_) RecordProperty(event, count);
 }
 
-// A recurrent layer rules out most rewinds, so the model runs without one too.
-INSTANTIATE_TEST_SUITE_P(KvCache, RandomOperations, testing::Bool(),
-                         [](const auto& test) { return test.param ? "WithState" : "WithoutState"; });
+// A recurrent layer rules out trees and most rewinds, so the model runs without one too.
+constexpr Layers kKda{.state_name = "state", .checkpoints = true, .write_indices = true};
+constexpr std::array kScenarios = {
+    Scenario{"Attention", Memory::kFewPages, {}, 10'000},
+    Scenario{"Hybrid", Memory::kFewPages, kKda, 10'000},
+    Scenario{"HybridWithCopiedStates", Memory::kFewSlabs, {.state_name = "value"}, 5'000},
+    Scenario{"AttentionWithAmpleMemory", Memory::kAmple, {}, 2'500},
+    Scenario{"HybridWithAmpleMemory", Memory::kAmple, {.state_name = "state", .checkpoints = true}, 2'500},
+};
+
+INSTANTIATE_TEST_SUITE_P(KvCache, RandomOperations, testing::ValuesIn(kScenarios),
+                         [](const auto& test) { return test.param.name; });
 
 }  // namespace
-}  // namespace kernelgen
+}  // namespace kernelgen::plain
