@@ -80,9 +80,7 @@ class Fit {
       refuse("{}: counts pages of {} tokens, but the operator's page_size is {}", origin.name, origin.pool->page_size(),
              *caches.page_size);
     }
-    if (origin.name == "block_table" && origin.step->has_tree() && !caches.tensors.empty() && !takes("tree_mask")) {
-      refuse("tree_mask: is missing, so the drafts of the step's trees would see other branches");
-    }
+    if (origin.name == "block_table" && origin.step->has_tree() && !caches.tensors.empty()) check_tree();
     const Retention& kept = origin.pool->retention(origin.group);
     if (kept.window == 0 || caches.tensors.empty() || origin.name != "block_table") return;
     const std::int64_t window = caches.retention.window;
@@ -109,6 +107,18 @@ class Fit {
   }
 
   bool takes(std::string_view name) const { return tensor_named(call_, name) != nullptr; }
+
+  void check_tree() const {
+    if (!takes("tree_mask"))
+      refuse("tree_mask: is missing, so the drafts of the step's trees would see other branches");
+    const auto* const attention = std::get_if<AttentionSpec>(&spec_.op);
+    const auto reads_positions = [](const std::optional<expression::Expression>& parsed) {
+      return parsed && (parsed->reads(expression::Variable::kQPos) || parsed->reads(expression::Variable::kKvPos));
+    };
+    if (attention != nullptr && (reads_positions(attention->mask) || reads_positions(attention->score))) {
+      refuse("the step has a tree, but the operator's expressions read positions, which are not a draft's depth");
+    }
+  }
 
   void check_states(const Origin& origin) const {
     const StepTensors& step = *origin.step;

@@ -27,9 +27,17 @@ class PageMemory {
     std::int64_t slabs = 0;
   };
 
+  struct Interval {
+    std::int64_t first;
+    std::int64_t end;
+  };
+
   PageMemory(Device device, const Scratch& scratch, std::int64_t page_bytes, std::int64_t most_pages);
 
   CUdeviceptr address() const { return range_.address(); }
+  std::int64_t slab_count() const { return std::ssize(users_); }
+  Interval slabs_of(std::int64_t page) const;
+  std::int64_t users(std::int64_t slab) const { return users_[slab]; }
   std::int64_t backed_slabs() const { return backed_slabs_; }
   std::int64_t used_slabs() const { return used_slabs_; }
   std::int64_t free_backed_pages() const { return std::ssize(free_); }
@@ -50,12 +58,6 @@ class PageMemory {
   void give_up_all_but(const Choice& choice);
 
  private:
-  struct Interval {
-    std::int64_t first;
-    std::int64_t end;
-  };
-
-  Interval slabs_of(std::int64_t page) const;
   Interval pages_on(std::int64_t slab) const;
   template <class Flags>
   std::int64_t count_unset(const Flags& by_slab, std::int64_t page) const;

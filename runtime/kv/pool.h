@@ -19,7 +19,7 @@
 
 namespace kernelgen::kv {
 
-// What stands behind a kernelgen_kv_pool. Thread-safe. How it finds room for pages is in pool_room.cpp.
+// What stands behind a kernelgen_kv_pool. Thread-safe. It goes on in pool_room.cpp and pool_eviction.cpp.
 //
 // A group has one range of addresses, and a page holds that page of all its layers, side by side. So the driver's
 // granularity is paid once a group, not once a layer, and a page is copied in one piece.
@@ -123,15 +123,21 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Plan plan(std::span<const std::int64_t> counts) const;
   Plan plan_with_all_evicted(std::span<const std::int64_t> counts);
   void require_room(std::span<const std::int64_t> counts);
+  std::vector<std::int64_t> missing_backed_pages(std::span<const std::int64_t> counts) const;
   std::vector<std::vector<Page>> find_pages(std::span<const std::int64_t> counts, CUstream stream);
-  void evict(int group, std::int64_t count);
-  bool evict_oldest(std::int64_t count);
-  bool evict_own_pages(std::span<const std::int64_t> missing);
-  bool evict_in_place(std::span<const std::int64_t> counts);
   void make_room_for(const Choices& choices, CUstream stream);
   bool reclaim(const Choices& choices);
   void grow(const Choices& choices);
   void grow_ahead(Group& group);
+
+  std::int64_t evictable_pages() const;
+  void evict(int group, Page page);
+  // These say whether they evicted anything.
+  bool evict_own(int group, std::int64_t count);
+  bool evict_every_page();
+  bool evict_slabs(int taker, std::int64_t count, std::int64_t time);
+  bool evict_staler_slabs(int taker, std::int64_t count);
+  bool evict_for(std::span<const std::int64_t> missing);
 
   std::shared_ptr<Engine> engine_;
   kernelgen_device tensor_device_;
@@ -147,6 +153,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   std::int64_t checkpoint_tokens_ = 0;
   std::optional<int> layer_that_looks_ahead_;
   std::unique_ptr<PrefixTree> prefixes_;
+  std::int64_t next_slab_search_ = 0;  // in the time of the prefixes
+  int shortages_until_try_ = 0;
   std::int64_t queried_tokens_ = 0;
   std::int64_t hit_tokens_ = 0;
   StreamOrder order_;

@@ -1,7 +1,5 @@
-// How a pool finds room for pages. It takes free ones, then grows within its budget, then evicts the group's own least
-// recently used pages. Other groups' go last, since they help only once a whole slab is idle and has been remapped.
+// How a pool finds room for pages. It takes free ones, then grows within its budget, and only then evicts.
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "runtime/kv/pool.h"
@@ -9,7 +7,8 @@
 namespace kernelgen::kv {
 namespace {
 
-constexpr std::int64_t kAllPages = std::numeric_limits<std::int64_t>::max();
+// A growth waits for the device, so after it has found the device full, so many shortages evict without trying.
+constexpr int kShortagesBetweenTries = 256;
 
 std::string shortage_text(const Retention& retention, std::int64_t needed, std::int64_t free) {
   return formatted("{} need {} page{} and have {} free", group_name(retention), needed, needed == 1 ? "" : "s", free);
@@ -69,12 +68,14 @@ Pool::Plan Pool::plan(std::span<const std::int64_t> counts) const {
 
 // A rehearsal, so that a request which cannot be met evicts nothing.
 Pool::Plan Pool::plan_with_all_evicted(std::span<const std::int64_t> counts) {
-  if (Plan as_it_is = plan(counts); as_it_is.suffices() || !prefixes_->oldest_group()) return as_it_is;
+  if (Plan as_it_is = plan(counts); as_it_is.suffices() || evictable_pages() == 0) return as_it_is;
   for (int index = 0; index < group_count(); ++index) {
-    for (const Page page : prefixes_->evictable_pages(index)) groups_[index].memory->put_back(page);
+    for (const auto& use : prefixes_->evictable(index)) groups_[index].memory->put_back(use.page);
   }
   Plan rehearsed = plan(counts);
-  for (int index = 0; index < group_count(); ++index) groups_[index].memory->take(prefixes_->evictable_pages(index));
+  for (int index = 0; index < group_count(); ++index) {
+    for (const auto& use : prefixes_->evictable(index)) groups_[index].memory->take({&use.page, 1});
+  }
   return rehearsed;
 }
 
@@ -94,42 +95,6 @@ void Pool::require_room(std::span<const std::int64_t> counts) {
   if (shortages.empty()) return;
   fail(ErrorKind::kOutOfMemory, "the KV pool's budget of {} bytes is spent: {}", budget_bytes_,
        joined(shortages, "; "));
-}
-
-void Pool::evict(int group, std::int64_t count) {
-  for (; count > 0; --count) groups_[group].memory->put_back(prefixes_->evict(group));
-}
-
-// This and the next one say whether they evicted anything.
-bool Pool::evict_oldest(std::int64_t count) {
-  std::int64_t evicted = 0;
-  for (std::optional<int> group; evicted < count && (group = prefixes_->oldest_group()); ++evicted) evict(*group, 1);
-  return evicted > 0;
-}
-
-// One group at a time, since what it takes from its own pages leaves more of the budget to the others.
-bool Pool::evict_own_pages(std::span<const std::int64_t> missing) {
-  for (int index = 0; index < group_count(); ++index) {
-    const std::int64_t count = std::min(missing[index], prefixes_->evictable_count(index));
-    evict(index, count);
-    if (count > 0) return true;
-  }
-  return false;
-}
-
-// Only if that makes the backed pages suffice.
-bool Pool::evict_in_place(std::span<const std::int64_t> counts) {
-  if (!backed_pages_suffice(counts, true)) return false;
-  for (int index = 0; index < group_count(); ++index) {
-    evict(index, counts[index] - groups_[index].memory->free_backed_pages());
-  }
-  return true;
-}
-
-void Pool::evict_all() {
-  const std::lock_guard lock(mutex_);
-  evict_oldest(kAllPages);
-  prefixes_->forget_used_pages();
 }
 
 bool Pool::reclaim(const Choices& choices) {
@@ -195,17 +160,29 @@ void Pool::make_room_for(const Choices& choices, CUstream stream) {
   }
 }
 
+std::vector<std::int64_t> Pool::missing_backed_pages(std::span<const std::int64_t> counts) const {
+  std::vector<std::int64_t> missing(groups_.size());
+  for (int index = 0; index < group_count(); ++index) {
+    missing[index] = std::max<std::int64_t>(counts[index] - groups_[index].memory->free_backed_pages(), 0);
+  }
+  return missing;
+}
+
 std::vector<std::vector<Page>> Pool::find_pages(std::span<const std::int64_t> counts, CUstream stream) {
   require_room(counts);
   std::vector<std::vector<Page>> pages;
   pages.reserve(groups_.size());
-  // No page is known to free a slab, so the batches of other groups' pages double.
-  for (std::int64_t batch = 1; !backed_pages_suffice(counts, false);) {
-    // This is every step of a server whose cache has filled, and a plan takes far longer.
-    if (unused_slabs() == 0 && evict_in_place(counts)) break;
-    Plan next = plan(counts);
+  while (!backed_pages_suffice(counts, false)) {
+    if (shortages_until_try_ > 0 && backed_pages_suffice(counts, true)) {
+      --shortages_until_try_;
+      const std::vector<std::int64_t> missing = missing_backed_pages(counts);
+      for (int index = 0; index < group_count(); ++index) evict_own(index, missing[index]);
+      break;
+    }
+    // A server whose cache has filled has no unused slab in most steps, and a plan would take longer than the step.
+    Plan next = unused_slabs() == 0 ? Plan{.missing = missing_backed_pages(counts)} : plan(counts);
     if (!next.suffices()) {
-      if (!evict_own_pages(next.missing) && !evict_oldest(std::exchange(batch, 2 * batch))) require_room(counts);
+      if (!evict_for(next.missing)) require_room(counts);
       continue;
     }
     try {
@@ -213,7 +190,8 @@ std::vector<std::vector<Page>> Pool::find_pages(std::span<const std::int64_t> co
       for (PageMemory::Choice& choice : next.choices) pages.push_back(std::move(choice.pages));
       return pages;
     } catch (const DeviceFull&) {
-      if (!evict_in_place(counts) && !evict_oldest(kAllPages)) throw;
+      shortages_until_try_ = kShortagesBetweenTries;
+      if (!backed_pages_suffice(counts, true) && !evict_for(missing_backed_pages(counts))) throw;
     }
   }
   for (int index = 0; index < group_count(); ++index) pages.push_back(groups_[index].memory->lowest(counts[index]));

@@ -133,19 +133,6 @@ void PrefixTree::touch(int group, Page page) {
   if (holds(group, page) && groups_[group].pages[page].last_use) set_evictable(group, page, true);
 }
 
-std::vector<Page> PrefixTree::evictable_pages(int group) const {
-  std::vector<Page> pages;
-  for (const Use& use : groups_[group].evictable) pages.push_back(use.page);
-  return pages;
-}
-
-std::optional<int> PrefixTree::oldest_group() const {
-  const auto oldest = std::ranges::min_element(groups_, {}, [&](const Group& group) {
-    return group.evictable.empty() ? time_ + 1 : group.evictable.front().time;
-  });
-  return oldest->evictable.empty() ? std::nullopt : std::optional(static_cast<int>(oldest - groups_.begin()));
-}
-
 void PrefixTree::forget(int group, Page page) {
   set_evictable(group, page, false);
   for (Node* node : std::exchange(groups_[group].pages[page].nodes, {})) {
@@ -154,17 +141,9 @@ void PrefixTree::forget(int group, Page page) {
   }
 }
 
-Page PrefixTree::evict(int group) {
-  const Page page = groups_[group].evictable.front().page;
-  forget(group, page);
-  return page;
-}
-
-void PrefixTree::forget_used_pages() {
+void PrefixTree::forget_all() {
   for (int group = 0; group < std::ssize(groups_); ++group) {
-    for (Page page = 0; page < std::ssize(groups_[group].pages); ++page) {
-      if (!groups_[group].pages[page].last_use) forget(group, page);
-    }
+    for (Page page = 0; page < std::ssize(groups_[group].pages); ++page) forget(group, page);
   }
 }
 

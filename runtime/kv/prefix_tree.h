@@ -36,6 +36,11 @@ class PrefixTree {
     std::int64_t holds = 0;
   };
 
+  struct Use {
+    Page page;
+    std::int64_t time;
+  };
+
   struct Match {
     struct Run {
       std::int64_t first_entry;
@@ -70,13 +75,13 @@ class PrefixTree {
   void touch(int group, Page page);
 
   std::int64_t evictable_count(int group) const { return std::ssize(groups_[group].evictable); }
-  std::vector<Page> evictable_pages(int group) const;
-  // The group of the least recently used page, if any is evictable.
-  std::optional<int> oldest_group() const;
-  // Forgets the group's least recently used page, and gives it.
-  Page evict(int group);
-  // Forgets the pages that sequences still hold.
-  void forget_used_pages();
+  // The least recently used first. Time counts uses.
+  const std::list<Use>& evictable(int group) const { return groups_[group].evictable; }
+  std::int64_t now() const { return time_; }
+
+  // The caller frees an evictable page.
+  void forget(int group, Page page);
+  void forget_all();
 
  private:
   struct Key {
@@ -88,10 +93,6 @@ class PrefixTree {
   struct KeyHash {
     std::size_t operator()(const Key& key) const;
   };
-  struct Use {
-    Page page;
-    std::int64_t time;
-  };
   struct CachedPage {
     std::vector<Node*> nodes;  // that of the whole page, and leaves that end within it
     std::optional<std::list<Use>::iterator> last_use;
@@ -99,7 +100,7 @@ class PrefixTree {
   struct Group {
     Retention retention;
     std::vector<CachedPage> pages;
-    std::list<Use> evictable;  // the least recently used first
+    std::list<Use> evictable;
   };
 
   Node* find(const Node* parent, std::string_view bytes) const;
@@ -109,7 +110,6 @@ class PrefixTree {
   bool serves(const Node& last, std::int64_t length, std::span<const std::int64_t> run_starts,
               std::int64_t margin) const;
   Match match_ending_at(Node* last, std::int64_t length, std::int64_t margin) const;
-  void forget(int group, Page page);
 
   std::vector<Group> groups_;
   std::int64_t page_size_;

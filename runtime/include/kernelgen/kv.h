@@ -181,8 +181,8 @@ KERNELGEN_API kernelgen_status kernelgen_kv_cache_add_prompt(kernelgen_kv_cache*
 /* Gives the ids of the tokens from `start` on, such as generated ones. Only tokens with ids are cached, so give them
  * before their step or right after it. Refused if it would leave a gap, or change the id of a computed token.
  *
- * Ids are forgotten after one that changes, past the length after a rewind or in a fork's child, and from the first
- * draft that is rejected or abandoned. */
+ * Ids are forgotten after one that changes, and from the first draft that a commit rejects. They are forgotten past the
+ * length after a rewind, in a fork's child, and when a step with KERNELGEN_KV_STEP_DRAFTS or a tree is abandoned. */
 KERNELGEN_API kernelgen_status kernelgen_kv_cache_set_tokens(kernelgen_kv_cache* cache, int64_t sequence, int64_t start,
                                                              const int32_t* token_ids, size_t count);
 

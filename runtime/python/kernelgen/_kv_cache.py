@@ -2,7 +2,7 @@ import array
 import contextlib
 import ctypes
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 from kernelgen import _native
@@ -44,6 +44,7 @@ class KvCache(LayerTensors):
             whole("max_draft_tokens", max_draft_tokens),
             bool(write_indices),
         )
+        self._trees: set[int] = set()  # the sequences that have one in the open step
         self._max_step_tokens = int(max_step_tokens)
         # Outside a step its tensors are stale, and a write through them would land on committed tokens.
         self._step = Gate(NO_STEP)
@@ -130,7 +131,8 @@ class KvCache(LayerTensors):
 
     def fits(self, extensions: BySequence, *, drafts: bool = False, state_in_place: bool = False) -> bool:
         """Whether the step is within the step limits and the budget, once cached pages are evicted."""
-        return self._own.fits(*self._batch(extensions), bool(drafts), bool(state_in_place))
+        counts, parents, _ = self._batch(extensions)
+        return self._own.fits(counts, parents, bool(drafts), bool(state_in_place))
 
     def begin(
         self,
@@ -147,8 +149,10 @@ class KvCache(LayerTensors):
         `drafts`, recurrent layers keep the state after every token.
         """
         padding = whole("padded_tokens", padded_tokens), whole("padded_sequences", padded_sequences)
+        counts, parents, trees = self._batch(extensions)
         with ordered_stream(self.pool._device) as stream:
-            self._own.begin(*self._batch(extensions), bool(drafts), bool(state_in_place), stream, *padding)
+            self._own.begin(counts, parents, bool(drafts), bool(state_in_place), stream, *padding)
+        self._trees = trees
         self._step.refusal = None
 
     def commit(self, keep: BySequence | None = None) -> None:
@@ -156,7 +160,7 @@ class KvCache(LayerTensors):
         if keep is None:
             self._own.commit((), (), 0)
         else:
-            counts, branches = counts_and_lists("keep", keep)
+            counts, branches = counts_and_lists("keep", keep, lambda sequence, _: sequence in self._trees)
             chains = [each for index, each in enumerate(counts) if index not in branches]
             trees = [(counts[index][0], tokens) for index, tokens in branches.items()]
             with ordered_stream(self.pool._device) as stream:
@@ -194,14 +198,14 @@ class KvCache(LayerTensors):
                 self.abandon()
             raise
 
-    def _batch(self, extensions: BySequence) -> tuple[list[tuple[int, int]], list[int]]:
-        """The counts of new tokens, and the parents of all tokens if any sequence has a tree."""
-        counts, trees = counts_and_lists("the step", extensions)
+    def _batch(self, extensions: BySequence) -> tuple[list[tuple[int, int]], list[int], set[int]]:
+        """The counts of new tokens, the parents of all tokens if any sequence has a tree, and those sequences."""
+        counts, trees = counts_and_lists("the step", extensions, lambda _, value: value < 0)
         # The library refuses such a step for its counts.
         if not trees or sum(abs(count) for _, count in counts) > self._max_step_tokens:
-            return counts, []
+            return counts, [], set()
         chains = (trees.get(index, range(-1, count - 1)) for index, (_, count) in enumerate(counts))
-        return counts, [parent for parents in chains for parent in parents]
+        return counts, [parent for parents in chains for parent in parents], {counts[index][0] for index in trees}
 
 
 def host_bytes(name: str, memory: Any) -> memoryview:
@@ -221,25 +225,38 @@ def host_bytes(name: str, memory: Any) -> memoryview:
 def int32s(name: str, values: Any) -> list[int]:
     """Takes a tensor or an array of one dimension too."""
     try:
-        return array.array("i", iter(values.tolist() if hasattr(values, "tolist") else values)).tolist()
+        listed = list(values.tolist() if hasattr(values, "tolist") else values)
+        if listed and isinstance(listed[0], bool):
+            raise TypeError("it holds booleans")
+        return array.array("i", listed).tolist()
     except (TypeError, OverflowError) as error:
         raise BadInputError(f"{name} must be a list of whole numbers that fit 32 bits: {error}") from None
 
 
-def is_list(value: object) -> bool:
-    """A tensor of one element would also pass for a count."""
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+def counts_and_lists(
+    name: str, given: BySequence, is_tree: Callable[[int, Any], bool]
+) -> tuple[list[tuple[int, int]], dict[int, list[int]]]:
+    """Each sequence with its count or its list's length, and the lists by their places in that order.
 
+    An array of one element could be either, so `is_tree` is asked with its sequence and value.
+    """
 
-def counts_and_lists(name: str, given: BySequence) -> tuple[list[tuple[int, int]], dict[int, list[int]]]:
-    """Each sequence with its count or its list's length, and the lists by their places in that order."""
+    def is_list(sequence: int, value: Any) -> bool:
+        if not getattr(value, "ndim", 0):
+            return isinstance(value, Sequence)
+        return len(value) != 1 or is_tree(operator.index(sequence), value[0])
+
     counts: list[tuple[int, int]] = []
     lists = {}
     try:
         pairs: Iterable[tuple[int, Any]] = given.items() if isinstance(given, Mapping) else given
         for sequence, tokens in pairs:
-            if type(tokens) is int or not is_list(tokens):
-                counts.append((operator.index(sequence), operator.index(tokens)))
+            if type(tokens) is int:
+                counts.append((operator.index(sequence), tokens))
+            elif not is_list(sequence, tokens):
+                counts.append(
+                    (operator.index(sequence), operator.index(tokens[0] if getattr(tokens, "ndim", 0) else tokens))
+                )
             else:
                 lists[len(counts)] = listed = int32s(name, tokens)
                 counts.append((operator.index(sequence), len(listed)))

@@ -1,4 +1,5 @@
 import gc
+import numbers
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -192,7 +193,7 @@ def native_layer(index: int, layer: object) -> Any:
                 for name, (dtype, sizes) in layer.tensors.items()
             ]
             return [], formats, bool(layer.recurrent), whole("window", layer.window), None
-        case int() if not isinstance(layer, bool):
+        case numbers.Integral() if not isinstance(layer, bool):
             return [], [], False, 0, whole(f"layers[{index}]", layer)
     raise BadInputError(
         f"layers[{index}]: is of type {type(layer).__name__}, but must be an operator, a pair of them, a KvLayer or "

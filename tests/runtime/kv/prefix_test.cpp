@@ -139,6 +139,53 @@ TEST_F(KvPrefix, AGroupEvictsAnothersPagesForTheirMemory) {
   EXPECT_EQ(pool.usage(0).used_pages, 10);
 }
 
+// One load leaves nearly all memory to the states, and the next one needs it for pages, or the other way round.
+TEST_F(KvPrefix, MemoryFollowsAChangingLoadAndThenStaysPut) {
+  const KvPool pool(context, device, {paged(16, 0, kGranule / 32), recurrent(kGranule)}, 16, 32 * kGranule);
+  const KvCache cache(pool, kLimits);
+  std::int32_t next_id = 0;
+  const auto request = [&](const Ids& prompt) {
+    const std::int64_t length = hit(cache, prompt);
+    cache.remove(prefill(cache, prompt));
+    return length;
+  };
+  // Gives the share of the chats' last turns that found their previous turn.
+  const auto chat = [&](int chats, int length) {
+    int hits = 0;
+    for (int turn = 0; turn < 4; ++turn) {
+      for (int each = 0; each < chats; ++each) {
+        const std::int64_t found = request(ids_from(next_id + each, length + 8 * turn));
+        if (turn == 3 && found == length + 8 * (turn - 1)) ++hits;
+      }
+    }
+    next_id += chats;
+    return static_cast<double>(hits) / chats;
+  };
+  for (int round = 0; round < 40; ++round) request(ids_from(next_id++, 20));
+  EXPECT_EQ(chat(4, 990), 1);
+  std::vector<std::int64_t> busy;
+  for (int each = 0; each < 6; ++each) busy.push_back(prefill(cache, ids_from(next_id++, 2000)));
+  for (const std::int64_t sequence : busy) cache.remove(sequence);
+  EXPECT_EQ(chat(8, 100), 1);
+
+  for (int round = 0; round < 10; ++round) chat(8, 100);
+  const std::int64_t growths = pool.usage().growths;
+  for (int round = 0; round < 10; ++round) EXPECT_EQ(chat(8, 100), 1);
+  EXPECT_LE(pool.usage().growths, growths + 2);
+}
+
+TEST_F(KvPrefix, AnotherGroupLosesOnlyTheSlabsThatAreTaken) {
+  const KvPool pool(context, device, {paged(4, 0, kGranule / 8), recurrent(kGranule)}, 4, 10 * kGranule);
+  const KvCache cache(pool, kLimits);
+  Extensions batch;
+  for (int each = 0; each < 4; ++each) batch.push_back({cache.add(ids_from(each, 48)), 4});
+  for (int page = 0; page < 12; ++page) step(cache, batch, {.flags = KERNELGEN_KV_STEP_STATE_IN_PLACE});
+  cache.clear();
+  ASSERT_EQ(pool.usage(0).evictable_pages, 48);
+  pool.allocate(1, 5, nullptr);
+  EXPECT_EQ(pool.usage(0).evictable_pages, 40);
+}
+
 TEST_F(KvPrefix, AFullDeviceEvictsAsASpentBudgetDoes) {
   const KvPool pool(context, device, {paged(4, 0, kGranule / 2)}, 4, 6 * kGranule);
   const KvCache cache(pool, kLimits);
@@ -147,6 +194,9 @@ TEST_F(KvPrefix, AFullDeviceEvictsAsASpentBudgetDoes) {
   step(cache, {{cache.add(), 4}});
   EXPECT_EQ(pool.usage().mapped_pages, 4);
   EXPECT_EQ(hit(cache, ids_from(0, 17)), 12);
+  const std::int64_t waits = taps().waits();
+  step(cache, {{cache.add(), 4}});
+  EXPECT_EQ(taps().waits(), waits) << "it must not try to grow in every step";
 }
 
 TEST_F(KvPrefix, ASequenceThatComputedAPrefixTooCachesItAgain) {

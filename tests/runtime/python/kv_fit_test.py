@@ -121,13 +121,16 @@ def test_described_layers_may_have_any_names():
     assert_right(kernelgen.load(PAGED)(q=Q, **caches, **tables)["out"])
 
 
-def test_a_tree_needs_an_operator_with_its_mask():
+def test_a_tree_needs_an_operator_that_follows_it():
     pool = kernelgen.KvPool([kernelgen.load(PAGED)], "cpu", budget_bytes=8 << 20)
     cache = kernelgen.KvCache(pool, max_sequences=1, max_length=64, max_step_tokens=32, max_draft_tokens=TOKENS)
     cache.begin({cache.add(): [-1, 0, 0, 1, 2]})
     append(cache)
     with pytest.raises(kernelgen.BadInputError, match="tree_mask: is missing"):
         attend(cache)
+    biased = kernelgen.load(PAGED | {"tree_mask": True, "score": "score + kv_pos - q_pos"})
+    with pytest.raises(kernelgen.BadInputError, match="expressions read positions"):
+        biased(q=Q, **cache.tensors(0, biased))
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,16 @@ def test_chains_and_trees_share_a_step(cache):
     assert [cache.length(each) for each in (chain, tree, short)] == [2, 3, 1]
 
 
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+def test_an_array_of_one_element_is_a_count_unless_it_is_a_trees(cache, form):
+    chain, tree = cache.add(), cache.add()
+    with cache.step({chain: form([2]), tree: form([-1])}):
+        with pytest.raises(kernelgen.BadInputError, match="keep is"):
+            cache.commit({chain: form([False, True])})
+        cache.commit({chain: form([0]), tree: form([0])})
+    assert [cache.length(chain), cache.length(tree)] == [0, 1]
+
+
 def test_a_tree_with_no_branch_chosen_is_abandoned(cache):
     sequence = cache.add()
     with pytest.raises(kernelgen.BadInputError, match="no branch"), cache.step({sequence: [-1, 0, 0]}):
