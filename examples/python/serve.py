@@ -9,7 +9,6 @@ import argparse
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from serve_model import Decoder
@@ -24,7 +23,7 @@ class Request:
     salt: bytes = b""  # such as a tenant's name. Requests with different salts share nothing
     output: list[int] = field(default_factory=list)
     sequence: int = -1  # its number in the cache, while it runs
-    saved: Any = None  # its cache in host memory, while it is preempted
+    saved: bytearray | None = None  # its cache in host memory, while it is preempted
 
     def __post_init__(self) -> None:
         if not self.prompt or self.new_tokens < 1:
@@ -127,8 +126,8 @@ class Server:
     def step(self) -> None:
         batch, drafts = self.plan()
         for request, tokens in batch.items():
-            if request.output:  # with its ids, an answer is cached too, for the next turn of a chat
-                self.cache.set_tokens(request.sequence, tokens, start=self.cache.length(request.sequence))
+            # With its ids, an answer is cached too, for the next turn of a chat.
+            self.cache.set_tokens(request.sequence, tokens, start=self.cache.length(request.sequence))
         packed = torch.tensor([token for tokens in batch.values() for token in tokens], device=self.model.device)
         with self.cache.step(extensions(batch), drafts=drafts):
             hidden = self.model(self.cache, packed, drafts).split([len(tokens) for tokens in batch.values()])

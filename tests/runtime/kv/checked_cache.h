@@ -130,15 +130,18 @@ class CheckedCache {
     return saved;
   }
 
-  void restore(const Saved& saved) {
+  // The pool looks for room before it checks all of the bytes, so damaged ones may be refused for either.
+  void restore(const Saved& saved, bool damaged) {
     const auto before = figures_of(pool.usage());
     try {
       note_computed(sequences[cache.restore(saved.bytes.data(), saved.bytes.size())] = saved.sequence);
+      EXPECT_FALSE(damaged);
       ++seen_[saved.origin == &pool ? "restore" : "restore into another pool"];
     } catch (const Exception& error) {
-      EXPECT_EQ(error.status(), KERNELGEN_OUT_OF_MEMORY) << error.what();
+      const bool full = error.status() == KERNELGEN_OUT_OF_MEMORY;
+      EXPECT_TRUE(full || (damaged && error.status() == KERNELGEN_BAD_INPUT)) << error.what();
       EXPECT_EQ(figures_of(pool.usage()), before);
-      ++seen_["restore that does not fit"];
+      ++seen_[full ? "restore that does not fit" : "damaged bytes"];
     }
   }
 

@@ -57,6 +57,7 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<Scena
     if (choice < 497) return side_->clear();
     if (choice < 500) return evict();
     if (choice < 530) return audit();
+    if (choice < 533 && GetParam().layers.checkpoints && !is_ample()) return prefill_with_one_checkpoint();
     step();
   }
 
@@ -80,6 +81,7 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<Scena
     add({"restore", "damaged bytes"});
     add({GetParam().layers.state_name != nullptr ? "hit within a page" : "moved branch"});
     if (GetParam().layers.checkpoints) add({"checkpoint"});
+    if (GetParam().layers.checkpoints && !is_ample()) add({"checkpoints left out"});
     if (!is_ample()) add({"eviction", "hit cut short", "budget spent", "step too long", "late ids"});
     if (GetParam().memory == Memory::kFewPages) add({"restore into another pool", "restore that does not fit"});
     return events;
@@ -216,14 +218,17 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<Scena
     }
     side_ = &any_of(sides_);
     if (!has_room()) return;
-    if (!one_in(4)) return side_->restore(any_of(saved_));
-    std::vector<std::byte> bytes = any_of(saved_).bytes;
-    any_of(bytes) ^= std::byte{4};
-    side_->expect_refused("damaged bytes", [&] { side_->cache.restore(bytes.data(), bytes.size()); });
+    Saved saved = any_of(saved_);
+    const bool damaged = one_in(4);
+    if (damaged) any_of(saved.bytes) ^= std::byte{4};
+    side_->restore(saved, damaged);
   }
 
   void evict() {
-    if (is_ample()) side_->clear();
+    if (is_ample()) {  // what outlived it would have lost the earlier windows and states that a hit needs
+      side_->clear();
+      saved_.clear();
+    }
     side_->evict();
     ++seen_["evict"];
   }
@@ -296,6 +301,30 @@ class RandomOperations : public KvTest, public testing::WithParamInterface<Scena
       if (is_ample() && !row.is_chain()) give_ids(row.id, 0);
     }
     if (!rows.empty() && one_in(10)) remember(texts_, side_->sequences.at(any_of(rows).id));
+  }
+
+  void prefill(const Tokens& prompt) {
+    side_->add(prompt, "", false);
+    const auto& [id, sequence] = *side_->sequences.rbegin();
+    Row row{id, Tokens(prompt.begin() + sequence.length(), prompt.end())};
+    row.parents.resize(row.count());
+    std::iota(row.parents.begin(), row.parents.end(), -1);
+    if (side_->begin({row}, 0)) side_->commit({row}, {row.branch(static_cast<std::int32_t>(row.count()) - 1)});
+  }
+
+  // Chance alone seldom leaves room for only some of a step's checkpoints, and then asks for one of them.
+  void prefill_with_one_checkpoint() {
+    side_->clear();
+    const KvPool& pool = side_->pool;
+    const int group = pool.group(kStateLayer);
+    const kernelgen_kv_usage usage = pool.usage(group);
+    const KvPool::Pages taken = pool.allocate(group, usage.free_pages + usage.evictable_pages - 2, nullptr);
+    Tokens prompt;
+    extend(prompt, random_.integer(2 * kCheckpointTokens + 1, kMostStepTokens));
+    prefill(prompt);
+    pool.release(group, taken);
+    prefill(prompt);
+    ++seen_["checkpoints left out"];
   }
 
   harness::Random random_{2024};

@@ -41,6 +41,6 @@ def test_a_long_prompt_is_computed_once(kinds):
 
 
 @MODELS
-@pytest.mark.parametrize("capture", [None, captured], ids=["launched", "replayed"])
+@pytest.mark.parametrize("capture", [serving.not_captured, captured], ids=["launched", "replayed"])
 def test_drafts_are_partly_kept(kinds, capture):
     serving.check_drafts("cuda", kinds, capture)

@@ -45,7 +45,9 @@ def assert_near_eager(model, tokens, hidden):
 class CheckedDecoder(Decoder):
     """Compares every row of a server's steps with eager's, since a wrong cache may still give the right token."""
 
-    server = None
+    def __init__(self, server):
+        super().__init__(server.model.model)
+        self.server = server
 
     def __call__(self, cache, tokens, drafts=False):
         hidden = super().__call__(cache, tokens, drafts)
@@ -53,12 +55,6 @@ class CheckedDecoder(Decoder):
         for (request, new), rows in zip(batch.items(), hidden.split(list(map(len, batch.values()))), strict=True):
             assert_near_eager(self.model, request.tokens[: cache.length(request.sequence)] + new, rows)
         return hidden
-
-
-def checked_server(model, **options):
-    server = Server(CheckedDecoder(model), BUDGET, **options)
-    server.model.server = server
-    return server
 
 
 def fallible_drafts(texts):
@@ -88,7 +84,8 @@ def check_the_hybrid_gives_eagers_tokens(device):
     ]
     expected = [eager_output(model, request) for request in (first, *others)]
     texts = [request.prompt + output for request, output in zip((first, *others), expected, strict=True)]
-    server = checked_server(model, max_step_tokens=72, draft=fallible_drafts(texts))
+    server = Server(Decoder(model), BUDGET, max_step_tokens=72, draft=fallible_drafts(texts))
+    server.model = CheckedDecoder(server)
     leave_pages(server.pool, HYBRID.index("full"), 8)
     held = server.pool.usage().used_pages
 
@@ -111,16 +108,10 @@ def check_a_long_prompt_is_computed_once(device, kinds):
     first, second = (Request(random_tokens(1000, seed=5), 1) for _ in range(2))
     server.serve(first)
     assert server.counts.pop("computed tokens") == 1000
-    server = use_checked_decoder(server)
+    server.model = CheckedDecoder(server)
     server.serve(second)
     assert 0 < server.counts["computed tokens"] <= (CHECKPOINT_TOKENS if "kda" in kinds else PAGE)
     assert second.output == first.output
-
-
-def use_checked_decoder(server):
-    server.model = CheckedDecoder(server.model.model)
-    server.model.server = server
-    return server
 
 
 def prefilled(decoder, texts):
@@ -138,7 +129,12 @@ def branch_to(node, parents):
     return [] if node < 0 else [*branch_to(parents[node], parents), node]
 
 
-def check_drafts(device, kinds, capture=None):
+def not_captured(function):
+    function()
+    return function
+
+
+def check_drafts(device, kinds, capture=not_captured):
     """Verifies and partly keeps drafts for several steps: trees, or chains if a layer is recurrent.
 
     `capture` turns a function into one that replays its work, as a graph does. It is called in an empty step.
@@ -154,9 +150,8 @@ def check_drafts(device, kinds, capture=None):
     def forward():
         return decoder(cache, tokens, drafts=True)
 
-    if capture:
-        with cache.step({}, drafts=True, **padding):
-            forward = capture(forward)
+    with cache.step({}, drafts=True, **padding):
+        replay = capture(forward)
 
     # Each token's parent, and the last token to keep.
     if trees:
@@ -169,7 +164,7 @@ def check_drafts(device, kinds, capture=None):
         tokens.copy_(torch.tensor(new))
         extensions = {sequence: parents if trees else len(parents) for sequence, (parents, _) in drafts.items()}
         with cache.step(extensions, drafts=True, **padding):
-            hidden, start, keep = forward(), 0, {}
+            hidden, start, keep = replay(), 0, {}
             for sequence, (parents, last) in drafts.items():
                 for leaf in set(range(len(parents))) - set(parents):
                     rows = [start + node for node in branch_to(leaf, parents)]
