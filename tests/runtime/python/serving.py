@@ -31,7 +31,9 @@ def eager_hidden(model, tokens):
 def eager_output(model, request):
     tokens = list(request.prompt)
     for _ in range(request.new_tokens):
-        tokens.append(int(model.lm_head(eager_hidden(model, tokens)[-1]).argmax()))
+        (best, second), (token, _) = model.lm_head(eager_hidden(model, tokens)[-1]).topk(2)
+        assert best - second > 0.03, "rounding could decide this token, so the prompt needs another seed"
+        tokens.append(int(token))
     return tokens[len(request.prompt) :]
 
 
@@ -76,10 +78,10 @@ def leave_pages(pool, layer, count):
 def check_the_hybrid_gives_eagers_tokens(device):
     model = tiny_hybrid(HYBRID).to(device)
     system = random_tokens(70, seed=0)
-    first = Request(system + random_tokens(5, seed=1), 6)
+    first = Request(system + random_tokens(5, seed=10), 6)
     others = [
-        Request(system + random_tokens(7, seed=2), 24),
-        Request(system + random_tokens(9, seed=3), 22),
+        Request(system + random_tokens(7, seed=11), 24),
+        Request(system + random_tokens(9, seed=14), 22),
         Request(first.prompt, 6, salt=b"another tenant"),
     ]
     expected = [eager_output(model, request) for request in (first, *others)]
@@ -90,7 +92,7 @@ def check_the_hybrid_gives_eagers_tokens(device):
     held = server.pool.usage().used_pages
 
     server.serve(first)
-    next_turn = Request(first.tokens + random_tokens(1, seed=4), 1)
+    next_turn = Request(first.tokens + random_tokens(1, seed=15), 1)
     expected.append(eager_output(model, next_turn))
     server.serve(next_turn)
     assert server.pool.usage().hit_tokens == len(first.tokens) - 1
