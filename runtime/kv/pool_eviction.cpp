@@ -2,7 +2,6 @@
 // used. Another group's help only once a whole slab is idle and has been remapped, which waits for the device. So a
 // group takes such slabs only if they are much staler than its own pages, or if it has none left.
 #include <algorithm>
-#include <iterator>
 #include <limits>
 
 #include "runtime/kv/pool.h"
@@ -86,8 +85,7 @@ bool Pool::evict_staler_slabs(int taker, std::int64_t count) {
   const std::int64_t now = prefixes_->now();
   const auto& own = prefixes_->evictable(taker);
   if (own.empty() || now < next_slab_search_) return false;
-  const std::int64_t own_age = now - std::next(own.begin(), std::min(count, std::ssize(own)) - 1)->time;
-  const std::int64_t stale = now - kStalerBy * own_age;
+  const std::int64_t stale = now - kStalerBy * (now - own.front().time);
   bool any_is_stale = false;
   for (int group = 0; group < group_count(); ++group) {
     const auto& uses = prefixes_->evictable(group);

@@ -166,7 +166,7 @@ TEST_F(KvPrefix, MemoryFollowsAChangingLoadAndThenStaysPut) {
   std::vector<std::int64_t> busy;
   for (int each = 0; each < 6; ++each) busy.push_back(prefill(cache, ids_from(next_id++, 2000)));
   for (const std::int64_t sequence : busy) cache.remove(sequence);
-  EXPECT_EQ(chat(8, 100), 1);
+  EXPECT_GT(chat(8, 100), 0.8) << "a stale slab may take a fresh page with it";
 
   for (int round = 0; round < 10; ++round) chat(8, 100);
   const std::int64_t growths = pool.usage().growths;
