@@ -63,8 +63,8 @@ EVERY_OPERATOR = [
     {"op": "dsa_gather", "page_size": 12},
     {"op": "dsa_slots", "page_size": 12, "page_stride": 36},
 ]
-# These compile the same sources as sm_100 or sm_120, so one operator stands for all.
-SIBLING_TARGETS = {"sm_103", "sm_110", "sm_121"}
+# These compile the same portable templates as sm_120, so one operator stands for all.
+SIBLING_TARGETS = {"sm_90", "sm_100", "sm_103", "sm_110", "sm_121"}
 
 
 class Kernel(NamedTuple):

@@ -76,6 +76,8 @@ class InScratchFolder(unittest.TestCase):
         folders = os.environ["PYTHONPATH"].split(os.pathsep)
         others = os.pathsep.join(folder for folder in folders if Path(folder).resolve() != PACKAGE.parent)
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.folder}
+        # A shell starts its background jobs with SIGINT ignored, and their children would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         return subprocess.Popen([sys.executable, entry, *arguments], env=os.environ | {"PYTHONPATH": others}, **options)
 
     def gpu_check(self, *arguments: str | Path, entry: Path = ENTRY) -> subprocess.CompletedProcess[str]:
