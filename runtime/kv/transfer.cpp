@@ -47,13 +47,12 @@ Transfers::Transfers(const Pool& pool)
       staging_bytes_(kSmallStagingBytes) {
   std::size_t most_parts = 0;
   for (int layer = 0; layer < pool.layer_count(); ++layer) {
+    if (pool.is_shared(layer)) continue;
     const NamedViews& views = pool.tensors(layer);
     Group& group = groups_[pool.group_of(layer)];
     const auto address_of = [](const auto& named) { return reinterpret_cast<CUdeviceptr>(named.second.get()->data); };
     if (group.address == 0) group.address = address_of(*std::ranges::min_element(views, {}, address_of));
-    for (const auto& [name, view] : views) {
-      if (view.origin().layer == layer) add_tensor(view);
-    }
+    for (const auto& [name, view] : views) add_tensor(view);
     most_parts = std::max(most_parts, group.page.parts.size());
   }
   const std::size_t bytes = kTablesOffset + most_parts * sizeof(PackPart) +
